@@ -1,0 +1,12 @@
+// Copying of large runs of bytes.
+#pragma once
+
+#include <cstddef>
+
+namespace shmloader {
+
+// Copies `size` bytes into a destination of `total_size`. A destination too large for the cache is
+// written with streaming stores, which spare the CPU from reading it first.
+void copy_bytes(char* to, const char* from, size_t size, size_t total_size);
+
+}  // namespace shmloader

@@ -1,0 +1,22 @@
+// Foresees the memory limits that kill a process instead of refusing it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shmloader {
+
+struct CgroupLimit {
+  uint64_t limit_bytes;
+  std::string usage_file;
+  std::string stat_file;
+};
+
+void set_cgroup_limits(std::vector<CgroupLimit> limits);
+
+// Call before taking `bytes` of new memory; throws Shortage if the system or a cgroup cannot give
+// it. Small requests add up, and are checked every few MiB.
+void require_headroom(uint64_t bytes);
+
+}  // namespace shmloader

@@ -1,0 +1,20 @@
+// The Python classes that join a ring and a link: Ring, ConsumerPort and WorkerPort.
+// shmloader/_C.pyi documents their methods.
+#pragma once
+
+#include "pyapi.h"
+
+namespace shmloader {
+
+// Starts every task and result. `kind` and `id` mean nothing to the C++.
+struct MessageHeader {
+  long long kind, id;
+  long long ticket;  // Of a task that either side may claim; otherwise negative.
+  double busy_s;     // What a result cost its worker.
+};
+
+void add_consumer_classes(PyObject* module);
+py::Ref wait_for_result(PyObject* arguments);
+void add_worker_class(PyObject* module);
+
+}  // namespace shmloader

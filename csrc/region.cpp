@@ -1,0 +1,202 @@
+#include "region.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+namespace shmloader {
+namespace {
+
+uint64_t soft_limit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return UINT64_MAX;
+  return limit.rlim_cur;
+}
+
+[[noreturn]] void throw_errno(const char* what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+bool posix_is_forced() {
+  const char* choice = std::getenv("SHMLOADER_TRANSPORT");
+  if (choice == nullptr || *choice == '\0') return false;
+  if (std::string(choice) == "posix") return true;
+  throw std::invalid_argument(std::string("SHMLOADER_TRANSPORT must be 'posix' or unset, not '") +
+                              choice + "'");
+}
+
+Fd open_memfd() {
+#ifdef __linux__
+  constexpr unsigned kCloseOnExec = 1;
+  return Fd(static_cast<int>(syscall(SYS_memfd_create, "shmloader", kCloseOnExec)));
+#else
+  return Fd();
+#endif
+}
+
+Fd open_unlinked_shm() {
+  static std::atomic<unsigned> counter{0};
+  for (;;) {
+    const auto name = "/shml" + std::to_string(getpid()) + "." + std::to_string(counter++);
+    Fd fd(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
+    if (fd.get() >= 0) {
+      shm_unlink(name.c_str());
+      return fd;
+    }
+    if (errno == EMFILE || errno == ENFILE) throw_errno("shmloader cannot create shared memory");
+    if (errno != EEXIST) {
+      throw_errno("shmloader needs memfd_create or a writable /dev/shm, and has neither");
+    }
+  }
+}
+
+// Returns false where the kernel cannot do it (before Linux 5.14, and elsewhere).
+bool populate([[maybe_unused]] char* start, [[maybe_unused]] uint64_t size,
+              [[maybe_unused]] bool for_writing) {
+#ifdef __linux__
+  constexpr int kPopulateRead = 22, kPopulateWrite = 23;  // Older headers lack the names.
+  return madvise(start, size, for_writing ? kPopulateWrite : kPopulateRead) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+std::string in_mib(uint64_t bytes) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%.1f MiB", static_cast<double>(bytes) / kMiB);
+  return text;
+}
+
+Shortage::Shortage(uint64_t needed_bytes, const std::string& cause)
+    : std::runtime_error("shmloader needed " + in_mib(needed_bytes) + " more, but " + cause +
+                         ". Raise that limit, keep fewer batches, or lower batch_size, "
+                         "prefetch_factor or num_workers.") {}
+
+uint64_t page_size() {
+  static const auto size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+bool address_space_is_limited() { return soft_limit(RLIMIT_AS) != UINT64_MAX; }
+
+uint64_t largest_file_size() {
+  const uint64_t memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * page_size();
+  return std::min(4 * memory, soft_limit(RLIMIT_FSIZE)) / page_size() * page_size();
+}
+
+Fd::~Fd() {
+  if (fd_ >= 0) close(fd_);
+}
+
+SharedFile SharedFile::create(uint64_t size) {
+  if (const uint64_t limit = soft_limit(RLIMIT_FSIZE); size > limit) {
+    throw Shortage(size, "`ulimit -f` caps shared memory files at " + in_mib(limit));
+  }
+  SharedFile file(posix_is_forced() ? Fd() : open_memfd());
+  file.is_memfd_ = file.fd() >= 0;
+  if (!file.is_memfd_) file.fd_ = open_unlinked_shm();
+  if (ftruncate(file.fd(), static_cast<off_t>(size)) != 0) {
+    throw_errno("shmloader cannot size its shared memory");
+  }
+  return file;
+}
+
+uint64_t SharedFile::size() const {
+  struct stat status = {};
+  if (fstat(fd(), &status) != 0) throw_errno("shmloader lost its shared memory");
+  return static_cast<uint64_t>(status.st_size);
+}
+
+bool SharedFile::try_commit([[maybe_unused]] Span span) const {
+#ifdef __linux__
+  // In steps, because a signal makes older kernels undo the whole call.
+  constexpr uint64_t kStep = 4 * kMiB;
+  for (uint64_t at = span.offset; at < span.end();) {
+    const uint64_t size = std::min(kStep, span.end() - at);
+    if (fallocate(fd(), 0, static_cast<off_t>(at), static_cast<off_t>(size)) == 0) {
+      at += size;
+    } else if (errno == ENOSPC || errno == EFBIG || errno == EDQUOT) {
+      return false;
+    } else if (errno == ENOMEM) {
+      throw Shortage(span.size, "the system has no memory left");
+    } else if (errno != EINTR) {
+      break;  // A sandbox without fallocate: pages come on first touch.
+    }
+  }
+#endif
+  return true;
+}
+
+void SharedFile::commit(Span span) const {
+  if (!try_commit(span)) throw Shortage(span.size, "shared memory (/dev/shm) is full");
+}
+
+void SharedFile::punch([[maybe_unused]] Span span) const noexcept {
+#ifdef __linux__
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(span.offset),
+            static_cast<off_t>(span.size));
+#endif
+}
+
+Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
+  void* base = mmap(nullptr, span.size, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(),
+                    static_cast<off_t>(span.offset));
+  if (base == MAP_FAILED) {
+    if (errno != ENOMEM) throw_errno("shmloader cannot map its shared memory");
+    throw Shortage(span.size,
+                   address_space_is_limited()
+                       ? "`ulimit -v` caps the address space at " + in_mib(soft_limit(RLIMIT_AS))
+                       : "the process is out of mappings (vm.max_map_count)");
+  }
+  base_ = static_cast<char*>(base);
+}
+
+Mapping::~Mapping() { munmap(base_, span_.size); }
+
+void Mapping::prefault(Span span, bool written_before) const noexcept {
+  // Read faults map many pages each, and leave shared memory writable all the same.
+  populate(at(span.offset), span.size, !written_before);
+}
+
+bool Mapping::make_private(const SharedFile& file) noexcept {
+  return mmap(base_, span_.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+              file.fd(), static_cast<off_t>(span_.offset)) != MAP_FAILED;
+}
+
+void Mapping::copy_pages(Span span) const noexcept {
+  if (populate(at(span.offset), span.size, true)) return;
+  for (uint64_t offset = span.offset; offset < span.end(); offset += page_size()) {
+    // A store that changes nothing, even if another thread is writing the same byte.
+    volatile char* byte = at(offset);
+    char seen = *byte;
+    __atomic_compare_exchange_n(byte, &seen, seen, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  }
+}
+
+void Mapping::discard(Span span) const noexcept {
+  madvise(at(span.offset), span.size, MADV_DONTNEED);
+}
+
+void Mapping::shrink_to(Span span) noexcept {
+  if (span.end() < span_.end()) munmap(at(span.end()), span_.end() - span.end());
+  if (span.offset > span_.offset) munmap(base_, span.offset - span_.offset);
+  base_ = at(span.offset);
+  span_ = span;
+}
+
+}  // namespace shmloader

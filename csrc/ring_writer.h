@@ -1,0 +1,37 @@
+// The worker's side of a ring: allocates spans, and grows the ring when none fits.
+#pragma once
+
+#include "extents.h"
+#include "ring.h"
+
+namespace shmloader {
+
+class RingWriter final : public Ring {
+ public:
+  // Starts with no space; the reader returns what earlier writers left free.
+  explicit RingWriter(SharedFile file) : Ring(std::move(file)), returns_(returns()) {}
+
+  // Committed, page-aligned memory. Empty if the file can hold no more (`ulimit -f`, a full
+  // /dev/shm) or this is a forked child. Throws Shortage if memory has run out.
+  LeaseRef allocate(uint64_t size);
+  // The live allocation that starts at `data`, if any.
+  LeaseRef find(const char* data) const;
+  // Whether nothing but `lease` can reach its span. Hold ForkLock from here to publish().
+  bool can_publish(const LeaseRef& lease) const;
+  // Gives the span to the reader, which must be told of it.
+  Span publish(LeaseRef lease);
+
+ private:
+  void take_back(Span span) noexcept override;
+  void collect_returns();
+  bool grow(uint64_t size);
+  bool commit(Span span);
+  bool prepare(Span span, bool warm);
+
+  Receiver returns_;
+  Extents free_;
+  Extents warm_;   // The part of free_ that has pages.
+  Extents ready_;  // Has pages, and page tables in this process; free or not.
+};
+
+}  // namespace shmloader
