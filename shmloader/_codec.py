@@ -1,0 +1,90 @@
+"""A Python object to a pickle skeleton plus leaves, and back."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+import types
+import weakref
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import _compat, _reducers
+from ._native import native
+
+# Read on every use, because libraries register their reducers when a dataset first imports them.
+_REGISTERED: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_OURS = {
+    _compat.reduce_tensor: _reducers.reduce_tensor,
+    _compat.reduce_storage: _reducers.reduce_storage,
+}
+
+# Classes and functions that spawned workers got by value, since they cannot import them. A worker
+# names them by key, so that batches arrive as the caller's own.
+_originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_copies: dict[int, tuple[int, Any]] = {}
+
+
+def remember_original(definition: Any) -> int:
+    _originals[id(definition)] = definition
+    return id(definition)
+
+
+def remember_copy(key: int, definition: Any) -> None:
+    _copies[id(definition)] = key, definition
+
+
+def _original(key: int) -> Any:
+    return _originals[key]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if isinstance(obj, (type, types.FunctionType)):
+            return (_original, (_copies[id(obj)][0],)) if id(obj) in _copies else NotImplemented
+        if reducer := _REGISTERED.get(cls) or copyreg.dispatch_table.get(cls):
+            return _OURS.get(reducer, reducer)(obj)
+        if cls is np.ndarray:
+            return _reducers.reduce_array(obj)
+        if isinstance(obj, torch.Tensor):
+            return _reducers.reduce_subclass(obj)
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    """A subclass, because Python 3.13.0 lets only those set `persistent_load`."""
+
+
+def encode(obj: object) -> tuple[native.Collector, bytes]:
+    """Afterwards only the collector refers to the leaves, if the caller drops `obj`."""
+    leaves = native.Collector(
+        _REGISTERED[torch.Tensor] is _compat.reduce_tensor,
+        np.ndarray not in _REGISTERED and np.ndarray not in copyreg.dispatch_table,
+    )
+    skeleton = io.BytesIO()
+    pickler = _Pickler(skeleton)
+    pickler.persistent_id = leaves.persistent_id  # type: ignore[method-assign,assignment]
+    pickler.dump(obj)
+    return leaves, skeleton.getvalue()
+
+
+def decode(leaves: list[Any]) -> Any:
+    """`leaves` ends with the skeleton."""
+    unpickler = _Unpickler(io.BytesIO(leaves[-1]))
+    unpickler.persistent_load = leaves.__getitem__  # type: ignore[method-assign,assignment]
+    return unpickler.load()
+
+
+def dumps(obj: object) -> bytes:
+    """Self-contained bytes, for what travels outside the ring."""
+    leaves, skeleton = encode(obj)
+    return native.pack(leaves, skeleton) if leaves.count() else skeleton
+
+
+def loads(data: bytes) -> Any:
+    return decode(native.unpack(data)) if data[0] == 0 else pickle.loads(data)

@@ -1,0 +1,38 @@
+"""Makes default collation in a worker write straight into the ring."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import _compat
+from ._native import native
+
+
+def redirect_into_ring() -> None:
+    """For worker processes only. Entries that the user put into torch's map stay."""
+    _compat.redirect_shared_storage(lambda size: native.empty_bytes(size).untyped_storage())
+    functions = _compat.collate_fn_map
+    if functions.get(torch.Tensor) is _compat.collate_tensors:
+        functions[torch.Tensor] = _stack_tensors
+    if functions.get(np.ndarray) is _compat.collate_arrays:
+        functions[np.ndarray] = _stack_arrays
+
+
+def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    stacked = native.stack(batch, False)
+    if stacked is None:
+        return _compat.collate_tensors(batch, collate_fn_map=collate_fn_map)
+    return stacked
+
+
+def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    # Stock turns arrays into tensors and collates those, perhaps with the user's function.
+    if collate_fn_map and collate_fn_map.get(torch.Tensor) is _stack_tensors:
+        stacked = native.stack(batch, False)
+        if stacked is not None:
+            return stacked
+    return _compat.collate_arrays(batch, collate_fn_map=collate_fn_map)

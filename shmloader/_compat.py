@@ -1,0 +1,147 @@
+"""Every private torch name that shmloader touches. tests/test_compat.py covers each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
+from torch.utils.data._utils import collate, pin_memory, worker
+
+collate_with = collate.collate
+collate_fn_map = collate.default_collate_fn_map
+collate_tensors = collate.collate_tensor_fn
+collate_arrays = collate.collate_numpy_array_fn
+reduce_tensor = reductions.reduce_tensor
+reduce_storage = reductions.reduce_storage
+
+
+class BaseIterator(dataloader._BaseDataLoaderIter):
+    """Stock's base class, which reads the options, draws the seeds and warns about pinning.
+
+    Subclasses use its `_dataset`, `_index_sampler`, `_sampler_iter`, `_base_seed`, `_shared_seed`,
+    `_auto_collation`, `_collate_fn`, `_drop_last`, `_num_workers`, `_persistent_workers`,
+    `_timeout`, `_pin_memory`, `_rank`, `_num_yielded` and `_profile_name`, and override `_reset`
+    and `_next_data`.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        super().__init__(loader)
+        # Profiler tools know these names.
+        kind = "MultiProcessing" if loader.num_workers else "SingleProcess"
+        self._profile_name = f"enumerate(DataLoader)#_{kind}DataLoaderIter.__next__"
+        self._is_stream = self._dataset_kind == dataloader._DatasetKind.Iterable
+
+    def __next__(self) -> Any:
+        # Stock's version opens a profiler range and warns about lengths. The range costs as much
+        # as the rest of a small batch, so go through it only where either can be seen.
+        if self._IterableDataset_len_called is not None or is_profiling():
+            return super().__next__()
+        batch = self._next_data()
+        self._num_yielded += 1
+        return batch
+
+    def _next_data(self) -> Any:
+        raise NotImplementedError
+
+    def _pin(self, batch: Any) -> Any:
+        return pin(batch, self._pin_memory_device)
+
+    def _shard_in_place(self) -> None:
+        if isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
+            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+
+    def _after_sharding(self, init_fn: Callable[[int], None] | None) -> Callable[[int], None] | None:
+        if not isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
+            return init_fn
+        shard = dataloader._sharding_worker_init_fn
+        return functools.partial(shard, init_fn, self._world_size, self._rank)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled()
+
+
+def pin(batch: Any, device_type: str | None) -> Any:
+    return pin_memory.pin_memory(batch, device_type)
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """What a loader iterates for its tasks, whatever a subclass does to the property."""
+    return DataLoader._index_sampler.fget(loader)  # type: ignore[attr-defined]
+
+
+def stock_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    return dataloader._MultiProcessingDataLoaderIter(loader)
+
+
+def create_fetcher(
+    dataset: Any, is_stream: bool, batched: bool, collate_fn: Callable[[Any], Any], drop_last: bool
+) -> Any:
+    """Has `fetch(index)`; that of a stream also has `dataset_iter` and `ended`."""
+    kinds = dataloader._DatasetKind
+    kind = kinds.Iterable if is_stream else kinds.Map
+    return kinds.create_fetcher(kind, dataset, batched, collate_fn, drop_last)
+
+
+def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
+    state: list[int] = worker._generate_state(base_seed, worker_id)
+    return state
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    worker._worker_info = worker.WorkerInfo(
+        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
+    )
+
+
+def name_thread(name: str) -> None:
+    torch.multiprocessing._set_thread_name(name)
+
+
+def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Reroutes the call by which torch, PyG and MONAI get shared memory to collate into."""
+
+    def new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+        return allocate(size) if torch.device(device).type == "cpu" else cls(size, device=device)
+
+    torch.UntypedStorage._new_shared = classmethod(new_shared)  # type: ignore[assignment,method-assign]
+
+
+def native_callable(operator: Any) -> Any:
+    """An operator overload without its Python frame."""
+    return operator._op
+
+
+def replace_tensor_data(reduced: Any, rebuild: Callable[..., Any], arguments: Any) -> Any:
+    """Changes how a subclass's default `__reduce_ex__` result rebuilds its dense data."""
+    dense = (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3)
+    if reduced[0] is torch._tensor._rebuild_from_type_v2 and reduced[1][0] in dense:
+        _, cls, _, state = reduced[1]
+        return reduced[0], (rebuild, cls, arguments, state), *reduced[2:]
+    return reduced
+
+
+def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach().as_subclass(torch.Tensor)
+
+
+def can_move_storage() -> bool:
+    """False on torch 2.11."""
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def move_storage(storage: torch.UntypedStorage, target: torch.UntypedStorage) -> None:
+    """Makes `storage`, and so every tensor over it, use the memory of `target`."""
+    target.copy_(storage)
+    # .numpy() freezes a storage's size and adds a tensor. Such an array still reads the old memory.
+    has_array = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2
+    storage._swap_data_ptr_(target)  # type: ignore[attr-defined]
+    if has_array:
+        storage._shmloader_old_memory = target  # type: ignore[attr-defined]
+    else:
+        vars(storage).pop("_shmloader_memory", None)  # The lease, if this was a batch.

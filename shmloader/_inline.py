@@ -1,0 +1,100 @@
+"""The iterator for `num_workers=0`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from . import _batch_info, _compat, _passes, _seeding
+from ._batch_info import BatchInfo
+from ._fetch import Fetcher
+from ._home import home_of
+from ._meter import Meter
+from ._protocol import Job
+
+
+class InlineIterator(_compat.BaseIterator):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        if loader.timeout != 0:
+            raise ValueError("timeout needs num_workers > 0: without workers it must be 0")
+        super().__init__(_passes.seed_source(loader))
+        self._shard_in_place()
+        self._pass = _passes.open_pass(loader, self._sampler_iter, int(self._base_seed), self._rank)
+        self._start = self._pass.start(0)
+        self._meter = home_of(loader).meter = Meter(self._pass.epoch, lanes=1)
+        job = Job(
+            self._dataset, self._is_stream, self._auto_collation, self._collate_fn, self._drop_last
+        )
+        self._fetcher = Fetcher(job, self._start, job.collate_fn)
+        for batch_index, indices in self._pass.replays(0):
+            with contextlib.suppress(Exception):  # The loop had this error before the resume.
+                self._load(batch_index, indices, self._pass.param(batch_index))
+
+    def _load(self, batch_index: int, indices: Any, param: Any) -> Any:
+        start = self._start
+        visible = None if self._is_stream else indices
+        token = _batch_info.in_context.set(BatchInfo(start.epoch, batch_index, visible, param))
+        try:
+            if start.seed_key is None:
+                return self._fetcher.fetch(indices)
+            with _seeding.preserved_streams():
+                # Seeding the devices too would disturb the model's dropout.
+                _seeding.seed_batch((*start.seed_key, batch_index), devices=False)
+                return self._fetcher.fetch(indices)
+        finally:
+            _batch_info.in_context.reset(token)
+
+    def _next_data(self) -> Any:
+        asked_at = perf_counter()
+        current = self._pass
+        try:
+            batch_index, indices = next(current.tasks)
+        except StopIteration:
+            current.finish()
+            raise
+        if self._is_stream:
+            batch_index = current.next_in_stream(0)
+        try:
+            batch = self._load(batch_index, indices, current.param(batch_index))
+        except StopIteration:
+            if self._is_stream:
+                current.stream_ended(0, copy.deepcopy(self._fetcher.snapshot(finished=True)))
+            current.finish()
+            raise
+        except Exception:
+            current.delivered(batch_index, 0, None)
+            raise
+        snapshot = self._fetcher.snapshot()
+        current.delivered(batch_index, 0, snapshot and copy.deepcopy(snapshot))
+        self._record(asked_at, batch_index, indices, batch)
+        return self._pin(batch) if self._pin_memory else batch
+
+    def _record(self, asked_at: float, batch_index: int, indices: Any, batch: Any) -> None:
+        meter, collate_s = self._meter, self._fetcher.collate.seconds
+        meter.count(asked_at, 0, _count_bytes(batch))
+        seconds = meter.last_at - asked_at
+        fetch_total, collate_total, *_ = meter.times[0]
+        meter.times[0] = fetch_total + seconds - collate_s, collate_total + collate_s, 0.0, 0.0
+        if seconds > meter.slow_s:
+            meter.note_slow(seconds, batch_index, 0, None if self._is_stream else [indices])
+
+
+def _count_bytes(value: Any, depth: int = 4) -> int:
+    """Looks only into built-in containers, so that it runs none of the user's code."""
+    cls = type(value)
+    if cls is torch.Tensor:
+        return int(value.numel() * value.element_size()) if value.layout is torch.strided else 0
+    if cls is np.ndarray:
+        return int(value.nbytes)
+    if not depth or not isinstance(value, (dict, list, tuple)):
+        return 0
+    children = dict.values(value) if isinstance(value, dict) else value
+    if cls is list and value and type(value[0]) in (int, float, str):
+        return 0
+    return sum([_count_bytes(child, depth - 1) for child in children])

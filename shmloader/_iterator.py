@@ -1,0 +1,234 @@
+"""The iterator for `num_workers > 0`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from . import _compat, _passes
+from ._dispatch import Dispatcher
+from ._errors import WorkerDiedError
+from ._home import home_of
+from ._inbox import Inbox, PinningInbox
+from ._meter import Meter
+from ._options import Options
+from ._pool import Pool, Sizes
+from ._protocol import BATCH, END, Job
+from ._schedule import NO_WORKER, Schedule
+
+_LEAST_TASK_BYTES = 64 * 1024
+_BYTES_PER_INDEX = 16
+
+_CLOSED = functools.partial(
+    RuntimeError, "This DataLoader was closed. Iterate the loader again to restart its workers."
+)
+_INTERRUPTED = functools.partial(
+    RuntimeError,
+    "This iterator was interrupted while it handled a batch, and cannot go on without losing it. "
+    "Iterate the loader again.",
+)
+_INHERITED = functools.partial(
+    RuntimeError,
+    "This iterator belongs to the process that made it. Iterate the loader again in this one.",
+)
+
+
+class PoolIterator(_compat.BaseIterator):
+    """It draws seeds and pulls from the sampler exactly when stock's does."""
+
+    _pool: Pool | None = None
+    _dispatcher: Dispatcher | None = None
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._start(loader)
+
+    def _start(self, loader: DataLoader[Any]) -> None:
+        options = Options.of(loader)
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        # What `next` raises once the workers are gone.
+        self._ending: Callable[[], BaseException] | None = _INTERRUPTED
+        self._pool = self._dispatcher = None
+        super().__init__(_passes.seed_source(loader))
+        self._in_order = loader.in_order
+        self._prefetch_factor = loader.prefetch_factor or 2
+        job = Job(
+            self._dataset,
+            self._is_stream,
+            self._auto_collation,
+            self._collate_fn,
+            self._drop_last,
+            self._after_sharding(loader.worker_init_fn),
+            self._num_workers,
+            self._shared_seed,
+        )
+        task_bytes = (loader.batch_size or 1024) * _BYTES_PER_INDEX * self._prefetch_factor
+        sizes = Sizes(
+            int(options.initial_ring_bytes or 0),
+            batches_in_flight=self._prefetch_factor + 2,
+            task_bytes=min(max(task_bytes, _LEAST_TASK_BYTES), 64 * _LEAST_TASK_BYTES),
+        )
+        home = home_of(loader)
+        home.iterators.add(self)
+        context = loader.multiprocessing_context or torch.multiprocessing
+        open_inbox: Any = Inbox
+        if self._pin_memory:
+            open_inbox = functools.partial(PinningInbox, device_type=self._pin_memory_device)
+        self._pool = Pool(job, context, home.rings, sizes)
+        try:
+            self._pool.start(int(self._base_seed))
+            self._dispatcher = Dispatcher(
+                self._pool, open_inbox, int(self._base_seed), self._timeout, self._is_stream
+            )
+            self._reset(loader, first_iter=True)
+        except BaseException:
+            self._end(_INTERRUPTED)
+            raise
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        if self._pid != os.getpid():
+            return self._start(loader)
+        with self._lock:
+            dispatcher = self._dispatcher
+            if dispatcher is None or not dispatcher.consistent or dispatcher.closing:
+                self._end(_INTERRUPTED)
+                return self._start(loader)
+            try:
+                dispatcher.drain()
+            except BaseException:
+                self._end(_INTERRUPTED)
+                raise
+            dispatcher.consistent = False
+            self._begin_pass(loader, dispatcher, first_iter)
+            dispatcher.consistent = True
+            self._ending = None
+            first = next(iter(dispatcher.schedule.undelivered.values()), None)
+            if first is not None and first.worker == NO_WORKER:
+                self._next_data()  # The sampler failed at once. Stock raises that from iter().
+
+    def _begin_pass(self, loader: DataLoader[Any], dispatcher: Dispatcher, first: bool) -> None:
+        super()._reset(_passes.seed_source(loader), first)
+        self._pass = _passes.open_pass(loader, self._sampler_iter, int(self._base_seed), self._rank)
+        capacity = self._prefetch_factor * self._num_workers
+        schedule = Schedule(
+            self._num_workers,
+            capacity,
+            self._in_order,
+            balanced=self._pass.is_seeded and not self._is_stream,
+            first_worker=self._pass.first_worker,
+        )
+        meter = home_of(loader).meter = Meter(self._pass.epoch, self._num_workers)
+        dispatcher.begin(self._pass, schedule, meter, None if first else self._shared_seed)
+        for _ in range(capacity):
+            dispatcher.pull()
+
+    def _next_data(self) -> Any:
+        if self._pid != os.getpid():
+            raise _INHERITED()
+        with self._lock:
+            dispatcher = self._dispatcher
+            if dispatcher is not None and not dispatcher.consistent:
+                self._end(_INTERRUPTED)
+            if self._ending is not None:
+                raise self._ending()
+            assert dispatcher is not None
+            try:
+                kind, value = self._advance(dispatcher)
+            except WorkerDiedError as error:
+                self._end(functools.partial(WorkerDiedError, str(error)))
+                raise
+            except Exception:
+                if self._pool and self._pool.exiting and threading.current_thread().daemon:
+                    raise SystemExit from None  # Ends the thread without a word.
+                raise
+            if kind == BATCH:
+                return value
+            if kind == END:
+                self._finish(dispatcher)
+                raise StopIteration
+            try:
+                raise value
+            finally:
+                del value  # Or a cycle through this frame would keep the workers alive.
+
+    def _advance(self, dispatcher: Dispatcher) -> tuple[int, Any]:
+        asked_at = perf_counter()
+        dispatcher.watch(asked_at)
+        dispatcher.consistent = False
+        schedule, meter = dispatcher.schedule, dispatcher.meter
+        while schedule.undelivered:
+            if schedule.balanced:
+                dispatcher.rebalance()
+            task = schedule.pop_ready()
+            if task is None:
+                dispatcher.receive()
+                continue
+            kind, _, value, snapshot, seconds, nbytes = task.result
+            if kind == END:
+                schedule.retire(task.worker)
+                self._pass.stream_ended(task.worker, snapshot)
+                dispatcher.pull()
+                continue
+            self._pass.delivered(task.batch_index, task.worker, snapshot)
+            dispatcher.pull()
+            if kind == BATCH:
+                meter.count(asked_at, task.worker, nbytes)
+                if seconds > meter.slow_s:
+                    body = None if self._is_stream else task.body
+                    meter.note_slow(seconds, task.batch_index, task.worker, body)
+            dispatcher.consistent = True
+            return kind, value
+        dispatcher.consistent = True
+        return END, None
+
+    def _finish(self, dispatcher: Dispatcher) -> None:
+        self._pass.finish()
+        if not self._persistent_workers:
+            dispatcher.measure()
+            self._end(StopIteration)
+
+    def _end(self, ending: Callable[[], BaseException]) -> None:
+        if self._pool is None or self._pid != os.getpid():
+            return
+        with self._lock:
+            self._ending = self._ending or ending
+            dispatcher, self._dispatcher = self._dispatcher, None
+            try:
+                if dispatcher is not None:
+                    dispatcher.close()
+            finally:
+                self._pool.stop()
+
+    def _ask_to_stop(self) -> None:
+        """From any thread: makes a `next` that waits give up the lock."""
+        dispatcher, pool = self._dispatcher, self._pool
+        if dispatcher is not None and pool is not None and self._pid == os.getpid():
+            dispatcher.closing = True
+            for worker in pool.workers:
+                worker.port.request_stop()
+
+    def _close(self) -> None:
+        self._end(_CLOSED)
+
+    # Other libraries use these three, as they would on stock's iterator.
+
+    @property
+    def _workers(self) -> list[BaseProcess]:
+        workers = self._pool.workers if self._pool else []
+        return [worker.process for worker in workers if worker.process]
+
+    def _shutdown_workers(self) -> None:
+        self._ask_to_stop()
+        self._end(StopIteration)
+
+    def __del__(self) -> None:
+        if self._pool is not None and not self._pool.stopped:
+            self._end(StopIteration)

@@ -1,0 +1,168 @@
+"""Starts, watches, replaces and stops the workers of one iterator."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import resource
+import signal
+import threading
+import weakref
+from dataclasses import dataclass
+from multiprocessing import util
+from typing import Any
+
+from . import _limits, _process, _shipping
+from ._native import native
+from ._process import WorkerProcess
+from ._protocol import Job
+from ._rings import RingStore
+from ._worker import Boot
+
+_DESCRIPTORS_PER_WORKER = 5
+_DESCRIPTORS_TO_START = 10
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Sizes:
+    initial_ring_bytes: int
+    batches_in_flight: int  # Per worker.
+    task_bytes: int
+
+
+class Pool:
+    def __init__(self, job: Job, context: Any, rings: RingStore, sizes: Sizes) -> None:
+        self._job = job
+        self._context = context
+        self._rings = rings
+        self._sizes = sizes
+        self._oom_kills = _limits.oom_kills()
+        self._stopping = threading.RLock()
+        self.pid = os.getpid()
+        self.workers: list[WorkerProcess] = []
+        self.stopped = False
+        self.exiting = False
+        _stop_pools_at_exit(self.pid)
+        _pools.add(self)
+
+    def start(self, base_seed: int) -> None:
+        self._start(range(self._job.num_workers), base_seed)
+
+    def replace(self, worker_id: int, base_seed: int) -> None:
+        """The worker must be dead, and its results received."""
+        self._release(self.workers[worker_id])
+        self._oom_kills = _limits.oom_kills()
+        self._start(range(worker_id, worker_id + 1), base_seed)
+
+    def _start(self, worker_ids: range, base_seed: int) -> None:
+        cgroup_limits = _limits.memory_limits()
+        native.watch_cgroups(*cgroup_limits)
+        forks = self._context.get_start_method() == "fork"
+        try:
+            with contextlib.nullcontext(self._job) if forks else _shipping.ship(self._job) as job:
+                for worker_id in worker_ids:
+                    worker = self._connect()
+                    self.workers[worker_id : worker_id + 1] = [worker]
+                    boot = functools.partial(Boot, worker_id, base_seed, self.pid, cgroup_limits)
+                    worker.start(self._context, job, boot)
+        except BaseException as error:
+            self.stop(grace_s=0)
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise OSError(error.errno, self._descriptor_advice()) from error
+            raise
+
+    def _connect(self) -> WorkerProcess:
+        sizes = self._sizes
+        ring = self._rings.take(sizes.initial_ring_bytes)
+        try:
+            return WorkerProcess(ring, sizes.batches_in_flight, sizes.task_bytes)
+        except BaseException:
+            self._rings.give_back(ring, keep_at_most=0)
+            raise
+
+    def _descriptor_advice(self) -> str:
+        count = self._job.num_workers
+        needed = count * _DESCRIPTORS_PER_WORKER + _DESCRIPTORS_TO_START
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return (
+            f"Too many open files: shmloader needs {needed} free descriptors for {count} workers, "
+            f"and the limit is {limit} in all. Raise `ulimit -n`, close other files, or lower "
+            "num_workers."
+        )
+
+    def find_dead(self, hung_up: bool = False) -> int | None:
+        """The id of a dead worker. `hung_up` says that one has just closed its end."""
+        handles_sigterm = callable(signal.getsignal(signal.SIGTERM))
+        for worker_id, worker in enumerate(self.workers):
+            worker.port.ignore_sigterm(handles_sigterm)
+            if hung_up and worker.port.hung_up() and _process.wait_for_exit([worker], 0.5):
+                _process.end_all([worker], grace_s=0)  # It lives, but can never answer.
+                return worker_id
+            if not worker.is_alive():
+                return worker_id
+        return None
+
+    def describe_death(self, worker_id: int, in_hand: str) -> str:
+        worker = self.workers[worker_id]
+        assert worker.process is not None
+        pid, code = worker.process.pid, worker.process.exitcode
+        lines = [f"DataLoader worker (pid {pid}) exited unexpectedly: worker {worker_id} "]
+        if code is not None and code < 0:
+            name = next((s.name for s in signal.Signals if s == -code), f"number {-code}")
+            lines[0] += f"was killed by signal: {signal.strsignal(-code)} ({name})."
+        else:
+            lines[0] += f"ended with exit code {'unknown' if code is None else code}."
+        lines.append(in_hand if worker.port.started() else "It had not finished starting.")
+        if code == -signal.SIGKILL and _limits.oom_kills() > self._oom_kills:
+            lines.append(
+                "The cgroup shows that the out-of-memory killer ran. Raise the memory limit, or "
+                "lower num_workers, prefetch_factor or batch_size."
+            )
+        return "\n".join([*lines, worker.stack()]).strip()
+
+    def stop(self, grace_s: float = 1.0) -> None:
+        if self.pid != os.getpid():
+            return
+        with self._stopping:
+            if self.stopped:
+                return
+            self.stopped = True
+            try:
+                _process.end_all(self.workers, grace_s)
+            finally:
+                for worker in reversed(self.workers):
+                    self._release(worker)
+
+    def _release(self, worker: WorkerProcess) -> None:
+        if not worker.closed:
+            reusable = worker.close()
+            self._rings.give_back(worker.ring, self._job.num_workers if reusable else 0)
+
+
+@functools.cache
+def _stop_pools_at_exit(pid: int) -> None:
+    """Unlike atexit, this also runs in a child of multiprocessing, and before that joins ours."""
+    util.Finalize(None, _stop_all, exitpriority=10)
+
+
+def _stop_all() -> None:
+    pools = [pool for pool in _pools if not pool.stopped]
+    for pool in pools:
+        pool.exiting = True
+    _process.end_all([worker for pool in pools for worker in pool.workers])
+    for pool in pools:
+        pool.stop(grace_s=0)
+
+
+def _forget_parents_pools() -> None:
+    for pool in _pools:
+        for worker in pool.workers:
+            worker.disown()
+    _pools.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_pools)

@@ -1,0 +1,194 @@
+"""One worker process as the consumer sees it: start it, ask what it is doing, end it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import operator
+import os
+import runpy
+import select
+import signal
+import socket
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing import forkserver, reduction, resource_tracker
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from . import _worker
+from ._arena import Descriptor
+from ._native import native
+from ._protocol import Job
+from ._shipping import Shipment
+
+_STACK_WAIT_S = 0.3
+
+
+class _NameWithPrelude(str):
+    """Gets `_prelude.py` run in a spawned child, whose name is the first thing it unpickles."""
+
+    report_fd: int | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        fd, self.report_fd = self.report_fd, None
+        if fd is None:
+            return str, (str(self),)
+        return operator.getitem, ((str(self), _Prelude(fd)), 0)
+
+
+class _Prelude:
+    def __init__(self, report_fd: int) -> None:
+        self._report_fd = report_fd
+
+    def __reduce__(self) -> Any:
+        path = str(Path(__file__).with_name("_prelude.py"))
+        report = reduction.DupFd(self._report_fd)
+        return runpy.run_path, (path, {"report": report}, "shmloader-prelude")
+
+
+@contextlib.contextmanager
+def _early_signals_blocked(method: str) -> Iterator[None]:
+    """A child inherits the mask, and so misses a Ctrl-C that comes before its handlers."""
+    # These helpers would inherit the mask too, and starting the first one clears it.
+    if method != "fork":
+        resource_tracker.ensure_running()
+    if method == "forkserver":
+        forkserver.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _worker.EARLY_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _terminate(port: native.ConsumerPort, popen: Any) -> None:
+    """A worker may sit out a SIGTERM to its group, but not one that is meant for it."""
+    port.obey_sigterm()
+    popen._send_signal(signal.SIGTERM)
+
+
+class WorkerProcess:
+    """Owns the process, its port and the pipe for its stack. `close` frees them, started or not."""
+
+    def __init__(self, ring: native.Ring, depth: int, task_bytes: int) -> None:
+        self.ring = ring
+        self.tickets = 0
+        self.closed = False
+        self.process: BaseProcess | None = None
+        self._for_child = contextlib.ExitStack()
+        self._own = contextlib.ExitStack()
+        try:
+            bell, childs_bell = socket.socketpair()
+            self._bell = self._until_started(childs_bell.detach())
+            with bell:
+                self._stack_fd, stack = os.pipe()
+                self._own.callback(os.close, self._stack_fd)
+                self._stack = self._until_started(stack)
+                for end in (self._stack_fd, stack):
+                    os.set_blocking(end, False)
+                self.port = native.ConsumerPort(ring, depth, task_bytes, bell.fileno())
+            self._link = self._until_started(self.port.take_link_fd())
+        except BaseException:
+            self._for_child.close()
+            self._own.close()
+            raise
+
+    def _until_started(self, fd: int) -> Descriptor:
+        self._for_child.callback(os.close, fd)
+        return Descriptor(fd)
+
+    def start(self, context: Any, job: Job | Shipment, boot: Callable[..., _worker.Boot]) -> None:
+        method = context.get_start_method()
+        with self._for_child, _early_signals_blocked(method):
+            ring = self._until_started(os.dup(self.ring.fileno()))
+            arguments = boot(link=self._link, ring=ring, bell=self._bell, stack=self._stack), job
+            process = context.Process(target=_worker.main, args=arguments, daemon=True)
+            name = process.name
+            if method != "fork":
+                process.name = _NameWithPrelude(name)
+                process.name.report_fd = self._until_started(os.dup(self._stack.fd)).fd
+            process.start()
+            self.process = process
+            process.name = name
+            popen = process._popen
+            popen.terminate = functools.partial(_terminate, self.port, weakref.proxy(popen))
+
+    def is_alive(self) -> bool:
+        if self.process is None or self.process.exitcode is not None:
+            return False
+        try:
+            os.kill(self.process.pid or 0, 0)  # With SIGCHLD ignored there is never an exit code.
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def stack(self) -> str:
+        """Where the worker is now, or what it wrote as it crashed."""
+        if self.process is not None and self.is_alive():
+            self._read_stack_pipe()
+            os.kill(self.process.pid or 0, _worker.STACK_SIGNAL)
+            wait_readable([self._stack_fd], _STACK_WAIT_S)
+            time.sleep(0.05)  # It comes in many small writes.
+        return self._read_stack_pipe().partition("\nExtension modules:")[0].strip()
+
+    def _read_stack_pipe(self) -> str:
+        try:
+            return os.read(self._stack_fd, 1 << 16).decode(errors="replace")
+        except BlockingIOError:
+            return ""
+
+    def close(self) -> bool:
+        """Returns whether the ring can serve another worker."""
+        dead = not self.is_alive()
+        self.closed = True
+        self.port.close(dead)
+        self._for_child.close()
+        self._own.close()
+        if dead and self.process is not None:
+            self.disown()
+            # Frees its two pipes. Process.close() would make `is_alive` and `pid` raise.
+            self.process._popen.close()  # type: ignore[attr-defined]
+        return dead
+
+    def disown(self) -> None:
+        """Keeps multiprocessing from terminating and joining the process at exit."""
+        multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
+
+
+def wait_readable(fds: list[int], timeout_s: float) -> bool:
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return bool(poller.poll(max(timeout_s, 0) * 1000))
+
+
+def wait_for_exit(workers: list[WorkerProcess], timeout_s: float) -> list[WorkerProcess]:
+    """Returns those that are still alive."""
+    deadline = time.monotonic() + timeout_s
+    while (workers := [w for w in workers if w.is_alive()]) and time.monotonic() < deadline:
+        # A sentinel closes a moment before the exit, or never if a grandchild holds it.
+        sentinels = [worker.process.sentinel for worker in workers if worker.process]
+        if wait_readable(sentinels, min(0.05, deadline - time.monotonic())):
+            time.sleep(0.0001)
+    return workers
+
+
+def end_all(workers: list[WorkerProcess], grace_s: float = 1.0) -> None:
+    """Asks, then terminates, then kills; all together, in under two seconds."""
+    for worker in workers:
+        worker.port.request_stop()
+    try:
+        for worker in wait_for_exit(workers, grace_s):
+            if worker.process:
+                worker.process.terminate()
+        wait_for_exit(workers, 0.2)
+    finally:
+        for worker in workers:
+            if worker.process and worker.is_alive():
+                worker.process.kill()
+        wait_for_exit(workers, 0.5)

@@ -1,0 +1,105 @@
+"""Which worker gets which task, and which result is next. A pure state machine."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+NO_WORKER = -1
+
+
+@dataclass(slots=True)
+class Task:
+    id: int
+    batch_index: int
+    worker: int
+    body: bytes = b""
+    ticket: int = -1
+    result: Any = None
+
+
+class Schedule:
+    """One pass. With `balanced`, any worker may run any task; otherwise they take turns."""
+
+    def __init__(
+        self, num_workers: int, capacity: int, in_order: bool, balanced: bool, first_worker: int = 0
+    ) -> None:
+        self.balanced = balanced
+        self.undelivered: dict[int, Task] = {}
+        self.unanswered: list[dict[int, Task]] = [{} for _ in range(num_workers)]
+        self._capacity = capacity
+        self._in_order = in_order
+        self._turns = deque(range(num_workers))  # The workers that have not ended; next one first.
+        self._turns.rotate(-first_worker)
+        self._held = [0] * num_workers  # Undelivered tasks, by worker.
+        self._queue: deque[Task] = deque()  # In the order of delivery.
+
+    def choose_worker(self) -> int:
+        """NO_WORKER if every worker has ended."""
+        turns = self._turns
+        if not turns:
+            return NO_WORKER
+        if self.balanced:
+            turns.rotate(-turns.index(min(turns, key=lambda w: len(self.unanswered[w]))))
+        elif not self._in_order:
+            share = self._capacity // len(turns)
+            turns.rotate(-next((i for i, w in enumerate(turns) if self._held[w] < share), 0))
+        turns.rotate(-1)
+        return turns[-1]
+
+    def add(self, task: Task) -> None:
+        """A task that failed before it was sent comes with NO_WORKER and its result."""
+        self.undelivered[task.id] = task
+        if task.worker != NO_WORKER:
+            self.unanswered[task.worker][task.id] = task
+            self._held[task.worker] += 1
+        if self._in_order:
+            self._queue.append(task)
+
+    def answer(self, task_id: int, result: Any) -> None:
+        """Ignores the answers to tasks that were dropped."""
+        if task := self.undelivered.get(task_id):
+            del self.unanswered[task.worker][task_id]
+            task.result = result
+            if not self._in_order:
+                self._queue.append(task)
+
+    def pop_ready(self) -> Task | None:
+        queue = self._queue
+        if queue and queue[0].result is not None:
+            task = queue.popleft()
+        elif not self._in_order and self.undelivered:
+            # A task that was never sent waits for the good batches before it.
+            task = next(iter(self.undelivered.values()))
+            if task.worker != NO_WORKER:
+                return None
+        else:
+            return None
+        del self.undelivered[task.id]
+        if task.worker != NO_WORKER:
+            self._held[task.worker] -= 1
+        return task
+
+    def retire(self, worker: int) -> None:
+        """Drops the remaining tasks of a worker whose stream has ended."""
+        self._turns.remove(worker)
+        self.unanswered[worker].clear()
+        self.undelivered = {i: t for i, t in self.undelivered.items() if t.worker != worker}
+        self._queue = deque(task for task in self._queue if task.worker != worker)
+
+    def movable(self) -> Iterator[tuple[Task, int]]:
+        """Pairs each idle worker with the oldest task that waits behind another."""
+        for idle in [worker for worker, tasks in enumerate(self.unanswered) if not tasks]:
+            waiting = [list(tasks.values())[1] for tasks in self.unanswered if len(tasks) > 1]
+            if not waiting:
+                return
+            yield min(waiting, key=lambda task: task.id), idle
+
+    def move(self, task: Task, worker: int) -> None:
+        del self.unanswered[task.worker][task.id]
+        self._held[task.worker] -= 1
+        task.worker = worker
+        self.unanswered[worker][task.id] = task
+        self._held[worker] += 1

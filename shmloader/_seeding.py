@@ -1,0 +1,55 @@
+"""The random streams of a worker, of a batch and of a batch's parameter."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, graph_settings
+
+from . import _compat
+
+
+def seed_worker(base_seed: int, worker_id: int) -> None:
+    random.seed(base_seed + worker_id)
+    torch.manual_seed(base_seed + worker_id)
+    np.random.seed(_compat.numpy_seed(base_seed, worker_id))
+
+
+def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:
+    if shared_seed is not None and isinstance(dataset, IterDataPipe):
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+
+
+def _entropy(purpose: str, key: tuple[int, ...]) -> bytes:
+    """Saved runs resume through this mapping, so it must never change."""
+    return hashlib.blake2b(" ".join([purpose, *map(str, key)]).encode(), digest_size=40).digest()
+
+
+def seed_batch(key: tuple[int, ...], devices: bool) -> None:
+    entropy = _entropy("batch", key)
+    random.seed(int.from_bytes(entropy[:16], "little"))
+    np.random.seed(np.frombuffer(entropy[16:32], "<u4"))
+    seed = int.from_bytes(entropy[32:], "little") >> 1
+    (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
+
+
+def param_generator(key: tuple[int, ...]) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(int.from_bytes(_entropy("param", key), "little")))
+
+
+@contextlib.contextmanager
+def preserved_streams() -> Iterator[None]:
+    """Puts the global CPU generators back afterwards."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)

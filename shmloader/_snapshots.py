@@ -1,0 +1,59 @@
+"""Saves and restores the state that a user's dataset or sampler keeps for itself."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+
+def is_stateful(obj: object) -> bool:
+    return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def load(obj: Any, state: Any) -> None:
+    obj.load_state_dict(copy.deepcopy(state))
+
+
+def load_finished(obj: Any, state: Any) -> None:
+    """Loads a state that was taken after a whole pass, so that the next `iter()` starts anew.
+
+    Some objects rewind when they end. Others resume at their end, and give one empty pass first.
+    """
+    load(obj, state)
+    for _ in obj:
+        load(obj, state)
+        break
+
+
+def capture(dataset: Any, fetcher: Any, finished: bool) -> dict[str, Any] | None:
+    """The snapshot shares memory with the dataset. None if there is nothing to save."""
+    snapshot: dict[str, Any] = {}
+    if is_stateful(dataset):
+        snapshot["dataset"] = dataset.state_dict()
+    stream = getattr(fetcher, "dataset_iter", dataset)
+    ended = finished or getattr(fetcher, "ended", False)
+    if stream is not dataset and is_stateful(stream):
+        snapshot["iterator"] = stream.state_dict()
+    return {**snapshot, "ended": ended, "earlier_pass": False} if snapshot else None
+
+
+def restore(dataset: Any, snapshot: dict[str, Any] | None, create_fetcher: Callable[[], Any]) -> Any:
+    """Returns a fetcher that continues from `snapshot`."""
+    if snapshot is None:
+        return create_fetcher()
+    if "dataset" in snapshot:
+        (load_finished if snapshot["ended"] else load)(dataset, snapshot["dataset"])
+    if snapshot["earlier_pass"]:
+        return create_fetcher()
+    if snapshot["ended"]:
+        return _Ended()
+    fetcher = create_fetcher()
+    if "iterator" in snapshot:
+        load(fetcher.dataset_iter, snapshot["iterator"])
+    return fetcher
+
+
+class _Ended:
+    def fetch(self, indices: Any) -> Any:
+        raise StopIteration
