@@ -91,7 +91,8 @@ py::Ref make(const Leaf& leaf, LeaseRef lease) {
                             reinterpret_cast<const npy_intp*>(leaf.sizes.data()),
                             static_cast<int>(leaf.dtype), nullptr, leaf.data, 0,
                             fortran ? NPY_ARRAY_FARRAY : NPY_ARRAY_CARRAY, nullptr));
-  py::check(PyArray_SetBaseObject(as_array(array.get()), memory_object(std::move(lease)).release()));
+  py::check(
+      PyArray_SetBaseObject(as_array(array.get()), memory_object(std::move(lease)).release()));
   return array;
 }
 

@@ -20,7 +20,8 @@ struct RingHandle {
 
   py::Ref usage(PyObject*) {
     const auto [total, leased] = ring->usage();
-    return py::Ref(Py_BuildValue("LL", static_cast<long long>(total), static_cast<long long>(leased)));
+    return py::Ref(
+        Py_BuildValue("LL", static_cast<long long>(total), static_cast<long long>(leased)));
   }
 
   py::Ref begin_epoch(PyObject*) {
@@ -77,9 +78,11 @@ class ConsumerPort {
     PyObject* leaves = py::guarded([&] {
       std::optional<Unpacked> unpacked;
       py::without_gil([&] {
-        unpacked.emplace(std::string_view(*message).substr(sizeof header), ring_.get(), attachment_);
+        unpacked.emplace(std::string_view(*message).substr(sizeof header), ring_.get(),
+                         attachment_);
       });
-      payload_bytes = static_cast<long long>(unpacked->payload_bytes) - unpacked->leaves.back().sizes[0];
+      payload_bytes =
+          static_cast<long long>(unpacked->payload_bytes) - unpacked->leaves.back().sizes[0];
       return objects::rebuild(*unpacked);
     });
     if (leaves == nullptr) leaves = take_exception();
@@ -177,18 +180,19 @@ void add_consumer_classes(PyObject* module) {
   Handle::add_to(module, "shmloader._C.Ring", ring_methods);
 
   using Port = py::Class<ConsumerPort>;
-  static PyMethodDef port_methods[] = {Port::method<&ConsumerPort::take_link_fd>("take_link_fd"),
-                                       Port::method<&ConsumerPort::send>("send"),
-                                       Port::method<&ConsumerPort::receive>("receive"),
-                                       Port::method<&ConsumerPort::claim>("claim"),
-                                       Port::method<&ConsumerPort::started>("started"),
- Port::method<&ConsumerPort::hung_up>("hung_up"),
-                                       Port::method<&ConsumerPort::times>("times"),
-                                       Port::method<&ConsumerPort::ignore_sigterm>("ignore_sigterm"),
-                                       Port::method<&ConsumerPort::obey_sigterm>("obey_sigterm"),
-                                       Port::method<&ConsumerPort::request_stop>("request_stop"),
-                                       Port::method<&ConsumerPort::close>("close"),
-                                       {}};
+  static PyMethodDef port_methods[] = {
+      Port::method<&ConsumerPort::take_link_fd>("take_link_fd"),
+      Port::method<&ConsumerPort::send>("send"),
+      Port::method<&ConsumerPort::receive>("receive"),
+      Port::method<&ConsumerPort::claim>("claim"),
+      Port::method<&ConsumerPort::started>("started"),
+      Port::method<&ConsumerPort::hung_up>("hung_up"),
+      Port::method<&ConsumerPort::times>("times"),
+      Port::method<&ConsumerPort::ignore_sigterm>("ignore_sigterm"),
+      Port::method<&ConsumerPort::obey_sigterm>("obey_sigterm"),
+      Port::method<&ConsumerPort::request_stop>("request_stop"),
+      Port::method<&ConsumerPort::close>("close"),
+      {}};
   Port::add_to(module, "shmloader._C.ConsumerPort", port_methods);
   py::check(PyModule_AddIntConstant(module, "HUNG_UP", Link::kHungUp));
 }

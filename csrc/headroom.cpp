@@ -67,7 +67,8 @@ void require_headroom(uint64_t bytes) {
   }
   const auto free_kib = read_number("/proc/meminfo", "MemAvailable:");
   if (free_kib && *free_kib * 1024 < bytes + kReserve) {
-    const uint64_t left = (*free_kib + read_number("/proc/meminfo", "SwapFree:").value_or(0)) * 1024;
+    const uint64_t left =
+        (*free_kib + read_number("/proc/meminfo", "SwapFree:").value_or(0)) * 1024;
     if (left < bytes + kReserve) {
       throw Shortage(bytes, "the system has " + in_mib(left) + " of memory left");
     }

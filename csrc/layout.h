@@ -30,7 +30,7 @@ Dims c_strides(const Dims& sizes, int64_t item_size);
 struct Block {
   const char* source;
   uint64_t size;
-  uint64_t padding = 0;            // Zeros before `source`, counted in `size`, that align its leaves.
+  uint64_t padding = 0;  // Zeros before `source`, counted in `size`, that align its leaves.
   const Leaf* compacted = nullptr;  // If set, this leaf's elements without its gaps.
   Dims strides = {};                // Those of `compacted` in the block.
 };

@@ -63,7 +63,8 @@ LeaseRef lease_from_heap(size_t size) {
   }
   heap_bytes += size;
   const auto start = reinterpret_cast<uintptr_t>(block);
-  char* data = static_cast<char*>(block) + (round_up(start + sizeof(HeapLease), kAlignment) - start);
+  char* data =
+      static_cast<char*>(block) + (round_up(start + sizeof(HeapLease), kAlignment) - start);
   return LeaseRef(new (block) HeapLease(data, size));
 }
 

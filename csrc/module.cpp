@@ -92,8 +92,15 @@ py::Ref create_module() {
       py::function<unpack>("unpack"),
       py::function<wait_for_result>("wait_for_result"),
       {}};
-  static PyModuleDef definition = {
-      PyModuleDef_HEAD_INIT, "shmloader._C", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                                   "shmloader._C",
+                                   nullptr,
+                                   -1,
+                                   functions,
+                                   nullptr,
+                                   nullptr,
+                                   nullptr,
+                                   nullptr};
   arrays::import_numpy();
   py::Ref module(PyModule_Create(&definition));
   add_memory_class(module.get());

@@ -152,8 +152,8 @@ Unpacked::Unpacked(std::string_view message, RingReader* ring, uint64_t attachme
   for (Leaf& leaf : leaves) {
     LeafRecord record;
     get(cursor, &record);
-    leaf = {record.kind, record.dtype, record.item_size, nullptr, Dims(record.rank),
-            Dims(record.rank)};
+    leaf = {record.kind, record.dtype,      record.item_size,
+            nullptr,     Dims(record.rank), Dims(record.rank)};
     get(cursor, leaf.sizes.data(), record.rank);
     get(cursor, leaf.strides.data(), record.rank);
     placements.push_back(record.placement);

@@ -39,8 +39,8 @@ class Ring::SpanLease final : public Lease {
 };
 
 Ring::Ring(SharedFile file) : file_(std::move(file)) {
-  static const int registered = pthread_atfork(
-      before_fork, [] { ForkLock::mutex().unlock(); }, after_fork_in_child);
+  static const int registered =
+      pthread_atfork(before_fork, [] { ForkLock::mutex().unlock(); }, after_fork_in_child);
   if (registered != 0) throw std::bad_alloc();
   const Span span{0, round_up(sizeof(RingHeader), page_size())};
   file_.commit(span);

@@ -22,7 +22,8 @@ RingReader::RingReader(uint64_t initial_bytes)
   require_headroom(initial_bytes);
   ForkLock lock;
   if (!add_segment(initial_bytes)) {
-    throw Shortage(initial_bytes, "`ulimit -f` or the memory caps a ring at " + in_mib(file().size()));
+    throw Shortage(initial_bytes,
+                   "`ulimit -f` or the memory caps a ring at " + in_mib(file().size()));
   }
   file().commit(segments().back());
   warm_.add(segments().back());

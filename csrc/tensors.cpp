@@ -207,12 +207,12 @@ int64_t dtype_for(char kind, int64_t item_size) {
     int64_t item_size;
     int32_t dtype;
   } table[] = {
-      {'f', 4, aoti_torch_dtype_float32()},   {'i', 8, aoti_torch_dtype_int64()},
-      {'u', 1, aoti_torch_dtype_uint8()},     {'f', 8, aoti_torch_dtype_float64()},
-      {'f', 2, aoti_torch_dtype_float16()},   {'i', 4, aoti_torch_dtype_int32()},
-      {'i', 2, aoti_torch_dtype_int16()},     {'i', 1, aoti_torch_dtype_int8()},
-      {'b', 1, aoti_torch_dtype_bool()},      {'u', 2, aoti_torch_dtype_uint16()},
-      {'u', 4, aoti_torch_dtype_uint32()},    {'c', 8, aoti_torch_dtype_complex64()},
+      {'f', 4, aoti_torch_dtype_float32()},     {'i', 8, aoti_torch_dtype_int64()},
+      {'u', 1, aoti_torch_dtype_uint8()},       {'f', 8, aoti_torch_dtype_float64()},
+      {'f', 2, aoti_torch_dtype_float16()},     {'i', 4, aoti_torch_dtype_int32()},
+      {'i', 2, aoti_torch_dtype_int16()},       {'i', 1, aoti_torch_dtype_int8()},
+      {'b', 1, aoti_torch_dtype_bool()},        {'u', 2, aoti_torch_dtype_uint16()},
+      {'u', 4, aoti_torch_dtype_uint32()},      {'c', 8, aoti_torch_dtype_complex64()},
       {'c', 16, aoti_torch_dtype_complex128()},
   };
   for (const auto& row : table) {

@@ -59,7 +59,14 @@ class WorkerPort:
     def next_task(self) -> tuple[int, int, bytes] | None:
         """Waits for a task's kind, id and body. None means exit."""
     def publish(
-        self, kind: int, id: int, leaves: Collector, skeleton: bytes, fetch: float, collate: float, /
+        self,
+        kind: int,
+        id: int,
+        leaves: Collector,
+        skeleton: bytes,
+        fetch: float,
+        collate: float,
+        /,
     ) -> bool:
         """Sends a result, and returns whether it did not fit into the ring."""
 

@@ -54,7 +54,9 @@ class BaseIterator(dataloader._BaseDataLoaderIter):
         if isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
 
-    def _after_sharding(self, init_fn: Callable[[int], None] | None) -> Callable[[int], None] | None:
+    def _after_sharding(
+        self, init_fn: Callable[[int], None] | None
+    ) -> Callable[[int], None] | None:
         if not isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
             return init_fn
         shard = dataloader._sharding_worker_init_fn
@@ -78,6 +80,16 @@ def stock_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
     return dataloader._MultiProcessingDataLoaderIter(loader)
 
 
+def iteration_methods() -> tuple[Any, Any]:
+    """How a loader makes its iterator, and how each iterator that is built on torch's starts."""
+    return DataLoader._get_iterator, dataloader._BaseDataLoaderIter.__init__
+
+
+def set_iteration_methods(get_iterator: Any, init_iterator: Any) -> None:
+    DataLoader._get_iterator = get_iterator  # type: ignore[method-assign]
+    dataloader._BaseDataLoaderIter.__init__ = init_iterator  # type: ignore[method-assign]
+
+
 def create_fetcher(
     dataset: Any, is_stream: bool, batched: bool, collate_fn: Callable[[Any], Any], drop_last: bool
 ) -> Any:
@@ -96,6 +108,18 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -
     worker._worker_info = worker.WorkerInfo(
         id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
     )
+
+
+def watch_worker_info(on_read: Callable[[str], None]) -> None:
+    """From now on, reports the name of each attribute that is read from `get_worker_info()`."""
+    info = worker._worker_info
+
+    class Watched:
+        def __getattr__(self, name: str) -> Any:
+            on_read(name)
+            return getattr(info, name)
+
+    worker._worker_info = Watched()  # type: ignore[assignment]
 
 
 def name_thread(name: str) -> None:

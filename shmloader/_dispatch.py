@@ -48,7 +48,9 @@ class Dispatcher:
         self.consistent = True
         self.closing = False
 
-    def begin(self, current: Pass, schedule: Schedule, meter: Meter, shared_seed: int | None) -> None:
+    def begin(
+        self, current: Pass, schedule: Schedule, meter: Meter, shared_seed: int | None
+    ) -> None:
         self._collect_times()
         self._pass, self.schedule, self.meter = current, schedule, meter
         meter.refresh = self.measure

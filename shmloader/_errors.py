@@ -87,8 +87,14 @@ class Failure:
                 object.__setattr__(error, name, value)
         # Code matches on the message, so put it where this class's __str__ looks, if we know.
         shows = type(error).__str__
-        if shows in (BaseException.__str__, KeyError.__str__, OSError.__str__, AttributeError.__str__,
-                     NameError.__str__, ImportError.__str__):
+        if shows in (
+            BaseException.__str__,
+            KeyError.__str__,
+            OSError.__str__,
+            AttributeError.__str__,
+            NameError.__str__,
+            ImportError.__str__,
+        ):
             error.args = (_Verbatim(self.message) if isinstance(error, KeyError) else self.message,)
             if isinstance(error, OSError) and error.strerror:
                 error.strerror = f"{error.strerror}\n{self.message}"

@@ -13,7 +13,21 @@ _brief.maxstring = _brief.maxother = 400
 
 
 def brief(indices: object) -> str:
+    """All the indices of a batch of any usual size."""
     return _brief.repr(indices)
+
+
+def short(indices: object) -> str:
+    """The first few."""
+    return reprlib.repr(indices)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
 
 
 def fields(value: Any, path: str, depth: int = 32) -> Iterator[tuple[str, Any]]:

@@ -36,12 +36,19 @@ _homes: dict[int, Home] = {}
 observers: list[Any] = []
 
 
+def _forget(key: int) -> None:
+    """An observer may keep the home, which must not keep the rings."""
+    home = _homes.pop(key)
+    if home.pid == os.getpid():
+        home.rings.retire()
+
+
 def home_of(loader: Any) -> Home:
     key = id(loader)
     home = _homes.get(key)
     if home is None or home.pid != os.getpid():
         if home is None:
-            weakref.finalize(loader, _homes.pop, key, None).atexit = False
+            weakref.finalize(loader, _forget, key).atexit = False
         home = _homes[key] = Home(f"{type(loader).__name__} of {type(loader.dataset).__name__}")
         for observer in observers:
             observer(home)

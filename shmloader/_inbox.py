@@ -65,9 +65,7 @@ class PinningInbox(Inbox):
         self._device_type = device_type
         self._source = Inbox(ports)
         self._device = torch.accelerator.current_device_index()
-        self._thread = threading.Thread(
-            target=self._run, name="shmloader-pin", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, name="shmloader-pin", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:

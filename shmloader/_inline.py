@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -31,10 +32,21 @@ class InlineIterator(_compat.BaseIterator):
         job = Job(
             self._dataset, self._is_stream, self._auto_collation, self._collate_fn, self._drop_last
         )
-        self._fetcher = Fetcher(job, self._start, job.collate_fn)
+        with self._seeded(-1):
+            self._fetcher = Fetcher(job, self._start, job.collate_fn)
         for batch_index, indices in self._pass.replays(0):
             with contextlib.suppress(Exception):  # The loop had this error before the resume.
                 self._load(batch_index, indices, self._pass.param(batch_index))
+
+    @contextlib.contextmanager
+    def _seeded(self, batch_index: int) -> Iterator[None]:
+        if self._start.seed_key is None:
+            yield
+            return
+        with _seeding.preserved_streams():
+            # Seeding the devices too would disturb the model's dropout.
+            _seeding.seed_batch((*self._start.seed_key, batch_index), devices=False)
+            yield
 
     def _load(self, batch_index: int, indices: Any, param: Any) -> Any:
         start = self._start
@@ -43,9 +55,7 @@ class InlineIterator(_compat.BaseIterator):
         try:
             if start.seed_key is None:
                 return self._fetcher.fetch(indices)
-            with _seeding.preserved_streams():
-                # Seeding the devices too would disturb the model's dropout.
-                _seeding.seed_batch((*start.seed_key, batch_index), devices=False)
+            with self._seeded(batch_index):
                 return self._fetcher.fetch(indices)
         finally:
             _batch_info.in_context.reset(token)

@@ -41,7 +41,9 @@ def _find_folders(controller: str, membership: str) -> tuple[Path, ...]:
         kind, options = filesystem.split()[0], filesystem.split()[-1].split(",")
         if (kind == "cgroup" and controller in options) if version_1 else kind == "cgroup2":
             root, top = mount.split()[3:5]
-            below = ours.relative_to(root) if ours and ours.is_relative_to(root) else PurePosixPath()
+            below = (
+                ours.relative_to(root) if ours and ours.is_relative_to(root) else PurePosixPath()
+            )
             return tuple(Path(top, part) for part in (below, *below.parents))
     return ()
 

@@ -91,11 +91,11 @@ class Pass:
 def seed_source(loader: DataLoader[Any]) -> DataLoader[Any]:
     """What stock's base class draws its seeds from: a StatefulDataLoader has a stand-in."""
     upcoming = getattr(loader, "_upcoming_pass", None)
-    return loader if upcoming is None else upcoming.stand_in(loader)
+    return loader if upcoming is None else upcoming.stand_in
 
 
 def open_pass(loader: DataLoader[Any], indices: Iterator[Any], seed: int, rank: int) -> Pass:
     if upcoming := getattr(loader, "_upcoming_pass", None):
-        opened: Pass = upcoming.open(loader, rank)
+        opened: Pass = upcoming.open(rank)
         return opened
     return Pass(loader, indices, seed, rank, next_epoch(loader))

@@ -32,6 +32,7 @@ def _entropy(purpose: str, key: tuple[int, ...]) -> bytes:
 
 
 def seed_batch(key: tuple[int, ...], devices: bool) -> None:
+    """`key` ends with the batch index, or with -1 - worker id for a stream's `__iter__`."""
     entropy = _entropy("batch", key)
     random.seed(int.from_bytes(entropy[:16], "little"))
     np.random.seed(np.frombuffer(entropy[16:32], "<u4"))

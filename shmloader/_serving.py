@@ -21,7 +21,7 @@ def warn_once(message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def _obstacle(loader: DataLoader[Any]) -> str | None:
+def obstacle_to(loader: DataLoader[Any]) -> str | None:
     if not _native.AVAILABLE:
         return "shmloader's worker pool does not run on Windows"
     context = loader.multiprocessing_context
@@ -35,7 +35,7 @@ def open_iterator(loader: DataLoader[Any]) -> Any:
     if loader.num_workers == 0:
         return InlineIterator(loader)
     loader.check_worker_number_rationality()
-    obstacle = _obstacle(loader)
+    obstacle = obstacle_to(loader)
     if obstacle is None:
         from ._iterator import PoolIterator  # It needs POSIX.
 

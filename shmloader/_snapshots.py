@@ -38,7 +38,9 @@ def capture(dataset: Any, fetcher: Any, finished: bool) -> dict[str, Any] | None
     return {**snapshot, "ended": ended, "earlier_pass": False} if snapshot else None
 
 
-def restore(dataset: Any, snapshot: dict[str, Any] | None, create_fetcher: Callable[[], Any]) -> Any:
+def restore(
+    dataset: Any, snapshot: dict[str, Any] | None, create_fetcher: Callable[[], Any]
+) -> Any:
     """Returns a fetcher that continues from `snapshot`."""
     if snapshot is None:
         return create_fetcher()

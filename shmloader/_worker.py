@@ -72,6 +72,7 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
 class _Worker:
     def __init__(self, port: native.WorkerPort, boot: Boot, job: Job | Shipment) -> None:
         self._port = port
+        self._id = boot.worker_id
         self._where = f"in DataLoader worker process {boot.worker_id}"
         self._init_failure: Failure | None = None
         self._pass_failure: Failure | None = None
@@ -110,6 +111,8 @@ class _Worker:
         try:
             self._start = Start(*_codec.loads(body))
             _seeding.seed_datapipe(self._job.dataset, self._start.shared_seed)
+            if self._is_stream and self._start.seed_key is not None:
+                _seeding.seed_batch((*self._start.seed_key, -1 - self._id), devices=False)
             collate_fn = functools.partial(native.call_allocating_in_ring, self._job.collate_fn)
             self._fetcher = Fetcher(self._job, self._start, collate_fn)
         except Exception as error:

@@ -1,0 +1,125 @@
+"""Runs some batches of a loader and reports what is wrong with them."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from . import _compat, _fields, _findings, _options, _trial
+from ._findings import Finding
+from ._numpy_collate import numpy_collate
+from ._probe import Probe
+
+_MOST_FIELDS_SHOWN = 24
+_MOST_BATCHES_COUNTED = 100_000
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: tuple[Finding, ...]
+    batches: int
+    """How many were loaded."""
+    structure: str
+    """The fields and shapes of the first and the last of them."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __str__(self) -> str:
+        lines = [f"Checked {self.batches} batches.", *self.structure.splitlines()]
+        for finding in self.findings:
+            lines += [f"Problem: {finding.cause}", f"   Cure: {finding.cure}"]
+        if self.ok:
+            lines.append("No problem found. If your loop sees other batches, look in the loop.")
+        return "\n".join(lines)
+
+
+def check(loader: DataLoader[Any], batches: int | None = 32) -> Report:
+    """Loads up to `batches` batches (None: an epoch), then prints and returns a report.
+
+    It leaves the loader and the random streams as they were, but it does consume a dataset or
+    sampler that can be read only once.
+    """
+    _options.require_int("batches", batches, least=1, optional=True)
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"loader must be a DataLoader, not {type(loader).__name__}")
+    loader = vars(loader).get("base_dataloader", loader)  # From accelerate's wrapper.
+    run = _Run(loader, batches)
+    found = list(_findings.in_dataset(loader.dataset, loader.num_workers))
+    with _trial.Streams(loader):
+        try:
+            for finding in run.findings():
+                found.append(finding)
+        except Exception as error:
+            cause = f"Batch {run.count} raised {type(error).__name__}: {error}"
+            found.append(Finding("error", cause, "Fix that error first, and check again."))
+    first_of_each = {finding.kind: finding for finding in reversed(found)}
+    report = Report(tuple(reversed(first_of_each.values())), run.count, "\n".join(run.shapes))
+    print(report)
+    return report
+
+
+class _Run:
+    def __init__(self, loader: DataLoader[Any], limit: int | None) -> None:
+        self._loader = loader
+        self._limit = limit
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self.count = 0
+        self.shapes: list[str] = []
+
+    def findings(self) -> Iterator[Finding]:
+        loader = self._loader
+        trial = _trial.copy_of(loader, share_samplers=True)
+        probe = Probe(loader)
+        vars(trial).update(collate_fn=probe.collate, worker_init_fn=probe.start_worker)
+        by_default = loader.collate_fn in (default_collate, numpy_collate)
+        review = _findings.Review(by_default, loader.num_workers, self._is_stream)
+        # Not a subclass's own __iter__, which would not expect the probe's wrapping.
+        results = DataLoader.__iter__(trial)
+        try:
+            for result in itertools.islice(results, self._limit):
+                self.shapes[1:] = [_describe(self.count, result["batch"])]
+                yield from review.batch(
+                    self.count, result["batch"], pickle.loads(result["evidence"])
+                )
+                self.count += 1
+            yield from review.across_workers()
+            yield from self._compare_length(trial, has_more=next(results, None) is not None)
+        finally:
+            getattr(results, "_shutdown_workers", lambda: None)()
+
+    def _compare_length(self, trial: DataLoader[Any], has_more: bool) -> Iterator[Finding]:
+        try:
+            promised = len(trial)
+        except (TypeError, NotImplementedError):
+            return
+        count, is_exact = self.count + has_more, not has_more
+        fresh = _trial.copy_of(self._loader)
+        if (
+            has_more
+            and not self._is_stream
+            and fresh is not None
+            and promised < _MOST_BATCHES_COUNTED
+        ):
+            count = sum(1 for _ in itertools.islice(_compat.index_sampler(fresh), promised + 1))
+            is_exact = count <= promised
+        if count > promised or (is_exact and count < promised):
+            yield _findings.wrong_count(count, promised, is_exact)
+
+
+def _describe(number: int, batch: Any) -> str:
+    lines = []
+    for path, leaf in _fields.fields(batch, "batch"):
+        text = type(leaf).__name__
+        if isinstance(shape := getattr(leaf, "shape", None), tuple):
+            text += f" {str(getattr(leaf, 'dtype', '')).removeprefix('torch.')} {list(shape)}"
+        lines.append(f"  {path}: {text}")
+    if len(lines) > _MOST_FIELDS_SHOWN:
+        lines[_MOST_FIELDS_SHOWN:] = [f"  and {len(lines) - _MOST_FIELDS_SHOWN} more fields"]
+    return "\n".join([f"Batch {number} is a {type(batch).__name__}:", *lines])

@@ -1,0 +1,134 @@
+"""A pass that records what it has delivered, and can start from such a record."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from . import _snapshots
+from ._passes import Pass
+from ._protocol import Start
+from ._samplers import SamplerRun, Samplers
+
+Record = dict[str, Any]
+Snapshots = list[dict[str, Any] | None]  # Of each worker's copy of the dataset.
+
+
+def new_record(seed: int, epoch: int, samplers: Samplers, lanes: int) -> Record:
+    return {
+        "seed": seed,
+        "epoch": epoch,
+        "sampler_epochs": samplers.epochs(),
+        # Of a map dataset: all batches before `next` were delivered, but for those in `missing`.
+        "next": 0,
+        "missing": [],
+        "mark": None,
+        # Of a stream, by worker: batches delivered, and how many of them its snapshot covers.
+        "counts": [0] * lanes,
+        "covered": [0] * lanes,
+        "next_worker": 0,
+    }
+
+
+class ResumablePass(Pass):
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        rank: int,
+        record: Record,
+        snapshots: Snapshots,
+        workers_are_new: bool,
+        snapshot_every: int,
+    ) -> None:
+        super().__init__(loader, iter(()), record["seed"], rank, record["epoch"])
+        self._record = {k: list(v) if isinstance(v, list) else v for k, v in record.items()}
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._skipped: int = getattr(loader, "_skipped", 0)
+        self._to_load = [workers_are_new] * self._lanes
+        self.snapshots = snapshots + [None] * (self._lanes - len(snapshots))
+        self.finished = False
+        samplers = Samplers(loader)
+        # Lightning gives every rank the state of the first, whose indices were others.
+        verify, self._record["rank"] = record.get("rank") == rank, rank
+        self.run = SamplerRun(samplers, record["seed"] + 1, snapshot_every, record["mark"], verify)
+        if self._is_stream:
+            self._snapshot_every = snapshot_every
+            self._sent, self.first_worker = list(record["counts"]), record["next_worker"]
+            self.tasks = enumerate(samplers.chain[0])
+            self._blank_task = next(iter(samplers.chain[0]))
+            if record["counts"] != record["covered"] and not (
+                any(snapshots) or _snapshots.is_stateful(loader.dataset)
+            ):
+                _warn_of_replay(loader.dataset, sum(record["counts"]))
+        else:
+            self._snapshot_every = int(_snapshots.is_stateful(loader.dataset))
+            self.first_worker = self._frontier() % self._lanes
+            self.tasks = _undelivered(self.run, record, self._skipped)
+
+    def _frontier(self) -> int:
+        return int(min(self._record["missing"], default=self._record["next"]))
+
+    def record(self) -> Record:
+        marks, frontier = self.run.marks, self._frontier()
+        nearest = marks[max(position for position in marks if position <= frontier)]
+        return {**self._record, "mark": None if self._is_stream else nearest}
+
+    def start(self, worker: int) -> Start:
+        # A worker that lives on has its state already. One that is replaced does not.
+        snapshot = self.snapshots[worker] if self._to_load[worker] else None
+        self._to_load[worker] = True
+        return (
+            super().start(worker)._replace(snapshot_every=self._snapshot_every, snapshot=snapshot)
+        )
+
+    def replays(self, worker: int) -> Iterator[tuple[int, Any]]:
+        if not self._is_stream:
+            return iter(())
+        counts = range(self._record["covered"][worker], self._record["counts"][worker])
+        return zip((n * self._lanes + worker for n in counts), itertools.repeat(self._blank_task))
+
+    def delivered(self, batch_index: int, worker: int, snapshot: dict[str, Any] | None) -> None:
+        record = self._record
+        if snapshot is not None:
+            self.snapshots[worker] = snapshot
+        if self._is_stream and worker >= 0:
+            record["counts"][worker] += 1
+            record["next_worker"] = (worker + 1) % self._lanes
+            if snapshot is not None:
+                record["covered"][worker] = record["counts"][worker]
+        elif not self._is_stream and batch_index >= 0:
+            position = batch_index - self._skipped
+            if position >= record["next"]:
+                record["missing"] += range(record["next"], position)
+                record["next"] = position + 1
+            else:
+                record["missing"].remove(position)
+            # Only the first batch that is missing, now or later, can need its mark.
+            self.run.marks.pop(position, None)
+
+    def stream_ended(self, worker: int, snapshot: dict[str, Any] | None) -> None:
+        self.snapshots[worker] = snapshot or {"ended": True, "earlier_pass": False}
+        self._record["covered"][worker] = self._record["counts"][worker]
+
+    def finish(self) -> None:
+        self.finished = True
+
+
+def _undelivered(run: SamplerRun, record: Record, skipped: int) -> Iterator[tuple[int, Any]]:
+    for position, indices in run:
+        if position >= record["next"] or position in record["missing"]:
+            yield position + skipped, indices
+        else:
+            del run.marks[position]
+
+
+def _warn_of_replay(dataset: Any, batches: int) -> None:
+    warnings.warn(
+        f"{type(dataset).__name__} has no state_dict(), so resuming reads and discards the "
+        f"{batches} batches that were delivered. It must yield the same samples as before.",
+        stacklevel=2,
+    )

@@ -1,0 +1,254 @@
+"""The public StatefulDataLoader."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from . import _compat, _options, _passes, _state_format
+from ._loader import DataLoader
+from ._resumable import Record, ResumablePass, Snapshots, new_record
+from ._samplers import Samplers
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class StatefulDataLoader(DataLoader[_T_co]):
+    """A DataLoader that can save its place in an epoch, and continue there in another process.
+
+    Args:
+        snapshot_every_n_steps: How many batches lie between two calls of `state_dict` on a sampler,
+            or on a worker's iterable dataset. A resume reads the batches after the last one again.
+            None takes no snapshots within an epoch.
+    """
+
+    __module__ = "shmloader"
+
+    _own_generator: torch.Generator | None = None
+    _loaded: dict[str, Any] | None = None  # A state that no pass has taken up yet.
+    _latest: ResumablePass | None = None
+    _upcoming_pass: _Upcoming | None = None  # Inside __iter__.
+
+    # Lightning keeps only the options that are in this signature or in torch's.
+    def __init__(
+        self,
+        dataset: Dataset[_T_co],
+        *args: Any,
+        snapshot_every_n_steps: int | None = 1,
+        initial_ring_bytes: int | None = None,
+        batch_seed: int | None = None,
+        batch_param_fn: Callable[[np.random.Generator], Any] | None = None,
+        max_worker_restarts: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        _options.require_int("snapshot_every_n_steps", snapshot_every_n_steps, 0, optional=True)
+        super().__init__(
+            dataset,
+            *args,
+            initial_ring_bytes=initial_ring_bytes,
+            batch_seed=batch_seed,
+            batch_param_fn=batch_param_fn,
+            max_worker_restarts=max_worker_restarts,
+            **kwargs,
+        )
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+
+    def __iter__(self) -> Any:
+        self._upcoming_pass = _Upcoming(self)
+        try:
+            return super().__iter__()
+        finally:
+            self._upcoming_pass = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the latest iterator delivered."""
+        if self._loaded is not None:
+            return _state_format.seal(self._loaded)
+        samplers, latest = Samplers(self), self._latest
+        record = latest.record() if latest and not latest.finished else None
+        at_rest = latest is None or latest.run.exhausted
+        return _state_format.seal(
+            {
+                "shape": self._shape(),
+                "num_workers": int(self.num_workers),
+                "pass_count": getattr(self, "_pass_count", 0),
+                "last_epoch": latest and latest.epoch,
+                "given_epoch": getattr(self, "_given_epoch", None),
+                "generator": _state_format.dump_generator(self._seeding_generator()),
+                "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
+                "sampler_generators": samplers.generators(),
+                "sampler_states": samplers.states() if at_rest else [],
+                "snapshots": latest.snapshots if latest and record else self._lasting_snapshots(),
+                "pass": record,
+            }
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next iteration continues from the state. If it is refused, nothing changes."""
+        state = _state_format.unseal(state_dict)
+        self._require_fit(state)
+        generator = self.generator
+        if generator is None or generator is torch.default_generator:
+            generator = torch.Generator()
+        _state_format.load_generator(generator, state["generator"])
+        self.close()
+        if generator is not self.generator:
+            self._own_generator = generator
+        self._loaded, self._latest = state, None
+        # A pass that is continued is counted again when it starts.
+        self._pass_count = state["pass_count"] - (state["pass"] is not None)
+        vars(self)["_given_epoch"] = state["given_epoch"]
+        samplers = Samplers(self)
+        samplers.set_epochs(state["sampler_epochs"])
+        samplers.set_generators(state["sampler_generators"])
+
+    def _shape(self) -> dict[str, Any]:
+        """What a state must agree on with the loader that continues it."""
+        is_stream = isinstance(self.dataset, IterableDataset)
+        samplers = Samplers(self)
+
+        def inherited(name: str) -> int | None:
+            found = (getattr(part, name, None) for part in samplers.chain)
+            return next((int(value) for value in found if isinstance(value, int)), None)
+
+        try:
+            length = len(self.dataset)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):
+            length = None
+        return {
+            "dataset kind": "iterable" if is_stream else "map",
+            "dataset length": length,
+            "batch size": inherited("batch_size"),
+            "drop_last": bool(inherited("drop_last")),
+            "number of replicas": inherited("num_replicas"),
+            "shuffle": bool(samplers.shuffling),
+            "samplers with a state": [at for at, has in enumerate(samplers.layout()) if has],
+        }
+
+    def _require_fit(self, state: dict[str, Any]) -> None:
+        now = self._shape()
+        for name, saved in state["shape"].items():
+            if saved != now[name] and (state["pass"] or name != "number of replicas"):
+                raise ValueError(
+                    f"This state is from another loader: its {name} was {saved}, and this "
+                    f"loader's is {now[name]}."
+                )
+        began = state["pass"] is not None and any(state["pass"]["counts"])
+        if max(state["num_workers"], 1) != max(self.num_workers, 1) and (
+            began or any(state["snapshots"])
+        ):
+            raise ValueError(
+                f"This state holds a place for each of {state['num_workers']} workers, and this "
+                f"loader has num_workers={self.num_workers}. Only a map-style dataset without a "
+                "state of its own can resume on another number."
+            )
+
+    def _seeding_generator(self) -> torch.Generator:
+        """Each pass draws one number from it, and takes all its randomness from that."""
+        if self.generator is not None and self.generator is not torch.default_generator:
+            return self.generator
+        if self._own_generator is None:
+            self._own_generator = torch.Generator().manual_seed(_draw_seed(torch.default_generator))
+        return self._own_generator
+
+    def _lasting_snapshots(self) -> Snapshots:
+        """Those of the dataset's copies that live on into the next pass."""
+        if self._latest is None or (self.num_workers and self._iterator is None):
+            return []
+        return _from_earlier_pass(self._latest.snapshots)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_latest": None}
+
+
+def _draw_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
+def _from_earlier_pass(snapshots: Snapshots) -> Snapshots:
+    return [
+        {**snapshot, "earlier_pass": True} if snapshot and "dataset" in snapshot else None
+        for snapshot in snapshots
+    ]
+
+
+class _Upcoming:
+    """Decides what the next pass is, before its iterator exists."""
+
+    def __init__(self, loader: StatefulDataLoader[Any]) -> None:
+        self._loader = loader
+        state, samplers = loader._loaded, Samplers(loader)
+        self._snapshots = state["snapshots"] if state else loader._lasting_snapshots()
+        lanes = max(loader.num_workers, 1)
+        record: Record | None = state and state["pass"]
+        epoch = _passes.next_epoch(loader)
+        if record and epoch > record["epoch"]:
+            self._abandon(record, epoch)
+            record = None
+        if record:
+            samplers.set_epochs(record["sampler_epochs"])
+            if len(record["counts"]) != lanes:
+                record = {**record, "counts": [0] * lanes, "covered": [0] * lanes}
+        else:
+            if state:
+                samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
+            record = new_record(_draw_seed(loader._seeding_generator()), epoch, samplers, lanes)
+        self._record = record
+        self.stand_in: Any = _StandIn(loader, record["seed"])
+
+    def _abandon(self, record: Record, epoch: int) -> None:
+        loader = self._loader
+        loader._pass_count += 1
+        lasting = loader.persistent_workers or not loader.num_workers
+        self._snapshots = _from_earlier_pass(self._snapshots) if lasting else []
+        delivered = record["next"] - len(record["missing"]) + sum(record["counts"])
+        try:
+            whole = delivered >= len(loader)
+        except TypeError:
+            whole = False
+        if not whole:
+            warnings.warn(
+                f"The state was saved after {delivered} batches of epoch {record['epoch']}, but "
+                f"the epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
+                stacklevel=4,
+            )
+
+    def open(self, rank: int) -> ResumablePass:
+        loader = self._loader
+        are_new = loader._loaded is not None
+        every = loader.snapshot_every_n_steps or 0
+        loader._latest = ResumablePass(loader, rank, self._record, self._snapshots, are_new, every)
+        loader._loaded = None
+        return loader._latest
+
+
+class _StandIn:
+    """The loader as torch's iterator sees it: with the pass's seed, and a sampler to leave alone."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        self._loader = loader
+        self._seed = seed
+        self._index_sampler = _OnlyLength(_compat.index_sampler(loader))
+
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.Generator(torch.get_default_device()).manual_seed(self._seed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _OnlyLength:
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return len(self._sampler)

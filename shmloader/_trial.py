@@ -1,0 +1,59 @@
+"""Runs a loader without leaving a trace in it or in the random streams."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from . import _attributes, _generators
+
+_ADVANCED_BY_A_PASS = ("sampler", "batch_sampler", "generator", "_own_generator")
+
+
+def copy_of(loader: DataLoader[Any], share_samplers: bool = False) -> Any:
+    """A loader on the same dataset. None if the samplers cannot be copied, and are not shared."""
+    original = vars(loader)
+    parts = {name: original[name] for name in _ADVANCED_BY_A_PASS if name in original}
+    shared = {
+        id(value): value
+        for _, value in _attributes.reachable(parts, "")
+        if value is loader.dataset or isinstance(value, Dataset)
+    }
+    try:
+        parts = copy.deepcopy(parts, shared)
+    except Exception:
+        if not share_samplers:
+            return None
+    trial = object.__new__(type(loader))
+    vars(trial).update(original, **parts, persistent_workers=False, _iterator=None)
+    return trial
+
+
+class Streams:
+    """Puts back the global generators, and those that a loader and its dataset hold."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        owned = _generators.owned_by(loader, "loader")
+        self._generators = [*_generators.GLOBAL, *owned.values()]
+
+    def _states(self) -> list[bytes]:
+        return [_generators.get_state(generator) for generator in self._generators]
+
+    def __enter__(self) -> Streams:
+        self._before = self._states()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._after = self._states()
+        for generator, state in zip(self._generators, self._before, strict=True):
+            _generators.set_state(generator, state)
+
+    def redo(self) -> None:
+        """Advances each generator as the block did, unless it has been used since."""
+        for generator, before, after in zip(
+            self._generators, self._before, self._after, strict=True
+        ):
+            if _generators.get_state(generator) == before:
+                _generators.set_state(generator, after)
