@@ -18,7 +18,7 @@ from ._native import native
 
 # Read on every use, because libraries register their reducers when a dataset first imports them.
 _REGISTERED: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-_OURS = {
+_OURS: dict[Any, Any] = {
     _compat.reduce_tensor: _reducers.reduce_tensor,
     _compat.reduce_storage: _reducers.reduce_storage,
 }
@@ -68,7 +68,7 @@ def encode(obj: object) -> tuple[native.Collector, bytes]:
     )
     skeleton = io.BytesIO()
     pickler = _Pickler(skeleton)
-    pickler.persistent_id = leaves.persistent_id  # type: ignore[method-assign,assignment]
+    pickler.persistent_id = leaves.persistent_id  # type: ignore[method-assign]
     pickler.dump(obj)
     return leaves, skeleton.getvalue()
 
@@ -76,7 +76,7 @@ def encode(obj: object) -> tuple[native.Collector, bytes]:
 def decode(leaves: list[Any]) -> Any:
     """`leaves` ends with the skeleton."""
     unpickler = _Unpickler(io.BytesIO(leaves[-1]))
-    unpickler.persistent_load = leaves.__getitem__  # type: ignore[method-assign,assignment]
+    unpickler.persistent_load = leaves.__getitem__  # type: ignore[method-assign]
     return unpickler.load()
 
 

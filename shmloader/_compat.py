@@ -15,8 +15,8 @@ collate_with = collate.collate
 collate_fn_map = collate.default_collate_fn_map
 collate_tensors = collate.collate_tensor_fn
 collate_arrays = collate.collate_numpy_array_fn
-reduce_tensor = reductions.reduce_tensor
-reduce_storage = reductions.reduce_storage
+reduce_tensor: Callable[[Any], Any] = reductions.reduce_tensor
+reduce_storage: Callable[[Any], Any] = reductions.reduce_storage
 
 
 class BaseIterator(dataloader._BaseDataLoaderIter):
@@ -64,7 +64,7 @@ class BaseIterator(dataloader._BaseDataLoaderIter):
 
 
 def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled()
+    return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()
 
 
 def pin(batch: Any, device_type: str | None) -> Any:

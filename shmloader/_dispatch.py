@@ -61,7 +61,7 @@ class Dispatcher:
     def _brief(self, worker_id: int) -> None:
         worker = self._pool.workers[worker_id]
         worker.ring.begin_epoch()
-        self.meter.pids[worker_id] = worker.process and worker.process.pid
+        self.meter.pids[worker_id] = worker.process.pid if worker.process else None
         start = self._pass.start(worker_id)._replace(shared_seed=self._shared_seed)
         worker.port.send(BEGIN, 0, -1, _codec.dumps(tuple(start)))
         for batch_index, indices in self._pass.replays(worker_id):

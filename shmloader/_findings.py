@@ -137,7 +137,7 @@ class Review:
                     yield Finding(
                         "changing_field",
                         f"{path} is {then} in batch {first} and {now} in batch {number}.",
-                        "Give the field one dtype in the dataset, and pass a dimension to squeeze().",
+                        "Give the field one dtype in the dataset, and tell squeeze() its dimension.",
                     )
 
     def across_workers(self) -> Iterator[Finding]:

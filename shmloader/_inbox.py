@@ -39,7 +39,8 @@ class Inbox:
             kind, value = ERROR, Failure.capture(error, where)
         if kind == ERROR:
             return Result(kind, task_id, value.rebuild())
-        return Result(kind, task_id, *value, seconds, nbytes)
+        batch, snapshot = value
+        return Result(kind, task_id, batch, snapshot, seconds, nbytes)
 
     def close(self) -> list[Result]:
         """Returns the results that were received and not taken."""

@@ -46,7 +46,7 @@ class Pass:
     ) -> None:
         options = Options.of(loader)
         count = getattr(loader, "_pass_count", 0)
-        loader._pass_count = count + 1  # type: ignore[attr-defined]
+        loader._pass_count = count + 1
         self.epoch = epoch
         self.max_worker_restarts = options.max_worker_restarts
         self.is_seeded = options.batch_seed is not None

@@ -43,7 +43,8 @@ def copy_leaves(value: Any) -> Sample:
                 wide = leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf
                 copies[path] = wide.numpy(force=True).copy()
         elif isinstance(leaf, (np.ndarray, np.generic, int, float)):
-            if not (array := np.array(leaf)).dtype.hasobject:
+            array = np.array(leaf)
+            if not array.dtype.hasobject:
                 copies[path] = array
     return copies
 

@@ -45,7 +45,7 @@ class ResumablePass(Pass):
         snapshot_every: int,
     ) -> None:
         super().__init__(loader, iter(()), record["seed"], rank, record["epoch"])
-        self._record = {k: list(v) if isinstance(v, list) else v for k, v in record.items()}
+        self._record: Record = {k: list(v) if isinstance(v, list) else v for k, v in record.items()}
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._skipped: int = getattr(loader, "_skipped", 0)
         self._to_load = [workers_are_new] * self._lanes

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 import torch
@@ -47,11 +47,11 @@ class Shipment:
         assert self.pickled is not None
         _opening.append(self)
         try:
-            job: Job
-            job, definitions = pickle.loads(self.pickled.memory)
+            opened: tuple[Job, list[tuple[int, Any]]] = pickle.loads(self.pickled.memory)
         finally:
             _opening.pop()
             self.pickled, self.handles = None, []
+        job, definitions = opened
         for key, definition in definitions:
             _codec.remember_copy(key, definition)
         return job
@@ -177,7 +177,7 @@ class _Later:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """By reference for all that the child can import; cloudpickle for the rest."""
 
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[Any] = ChainMap(
         ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
         cloudpickle.Pickler.dispatch_table,
     )

@@ -71,7 +71,9 @@ def _without_users_parts(value: Any) -> Any:
 
 def dump_generator(generator: torch.Generator | None) -> str | None:
     """Text, because loading a checkpoint may move a tensor to another device."""
-    return generator and base64.b64encode(_generators.get_state(generator)).decode()
+    return (
+        None if generator is None else base64.b64encode(_generators.get_state(generator)).decode()
+    )
 
 
 def load_generator(generator: torch.Generator | None, text: str | None) -> None:

@@ -150,8 +150,9 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def _seeding_generator(self) -> torch.Generator:
         """Each pass draws one number from it, and takes all its randomness from that."""
-        if self.generator is not None and self.generator is not torch.default_generator:
-            return self.generator
+        given: torch.Generator | None = self.generator
+        if given is not None and given is not torch.default_generator:
+            return given
         if self._own_generator is None:
             self._own_generator = torch.Generator().manual_seed(_draw_seed(torch.default_generator))
         return self._own_generator
@@ -228,7 +229,7 @@ class _Upcoming:
 
 
 class _StandIn:
-    """The loader as torch's iterator sees it: with the pass's seed, and a sampler to leave alone."""
+    """The loader as torch's iterator sees it: with the pass's seed, and an empty sampler."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self._loader = loader

@@ -110,9 +110,8 @@ def _infer(batch: Any, open_dimensions: int | None) -> Any:
     import tensorflow as tf
 
     for path, array in _fields.fields(batch, "batch"):
-        if getattr(array, "dtype", None) == object and not all(
-            isinstance(item, (str, bytes)) for item in array.flat
-        ):
+        is_object = isinstance(array, np.ndarray) and array.dtype.hasobject
+        if is_object and not all(isinstance(item, (str, bytes)) for item in array.flat):
             raise TypeError(f"{path} holds Python objects, which TensorFlow cannot take")
 
     def spec(array: Any) -> Any:
@@ -127,7 +126,8 @@ def _require_fit(batch: Any, specs: dict[str, Any], inferred: bool) -> None:
     arrays = dict(_fields.fields(batch, "batch"))
     if arrays.keys() != specs.keys():
         raise ValueError(
-            f"A batch has the fields {list(arrays)}, and the signature {list(specs)}. {_HOW_TO_PASS}"
+            f"A batch has the fields {list(arrays)}, and the signature {list(specs)}. "
+            + _HOW_TO_PASS
         )
     for path, array in arrays.items():
         spec = specs[path]

@@ -1,0 +1,132 @@
+"""The loaders that are compared. Each gets the same samples, index batches and collate."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
+
+import shmloader
+from shmloader import _collate
+
+WORKERS = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    dataset: Any
+    index_batches: list[list[int]]
+    collate_fn: Callable[[list[Any]], Any] | None
+
+    def load(self, indices: list[int]) -> Any:
+        return (self.collate_fn or default_collate)([self.dataset[index] for index in indices])
+
+
+def like_torch(cls: Callable[..., Iterable[Any]], job: Job, **options: Any) -> Iterable[Any]:
+    options = {"num_workers": WORKERS, **options}
+    return cls(job.dataset, batch_sampler=job.index_batches, collate_fn=job.collate_fn, **options)
+
+
+def torchdata(job: Job) -> Iterable[Any]:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return like_torch(StatefulDataLoader, job, snapshot_every_n_steps=None)
+
+
+def _load_as_arrays(job: Job, indices: list[int]) -> Any:
+    torch.set_num_threads(1)
+    return tree_map_only(torch.Tensor, torch.Tensor.numpy, job.load(indices))
+
+
+def grain(job: Job) -> Iterable[Any]:
+    """It gets ndarrays, because tensors would take torch's transport."""
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    batches = grain.MapDataset.source(job.index_batches).map(
+        functools.partial(_load_as_arrays, job)
+    )
+    options = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=2)
+    return batches.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options)
+
+
+def _share(job: Job, worker: int) -> Iterable[Any]:
+    torch.set_num_threads(1)
+    return _Share(job, worker)
+
+
+@dataclass(frozen=True)
+class _Share:
+    job: Job
+    worker: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.job.load, self.job.index_batches[self.worker :: WORKERS])
+
+
+def spdl(job: Job) -> Iterator[Any]:
+    from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
+
+    sizes: list[int] = []
+    largest = job.load(max(job.index_batches, key=len))
+    tree_map_only(lambda leaf: hasattr(leaf, "nbytes"), lambda x: sizes.append(x.nbytes), largest)
+    del largest
+    sources = [
+        iterate_in_subprocess(
+            functools.partial(_share, job, worker),
+            buffer_size=2,
+            mp_context="fork",
+            arena=SharedMemorySegmentPool(segment_size=sum(sizes) * 5 // 4 + (1 << 20), count=5),
+        )
+        for worker in range(WORKERS)
+    ]
+    turns = itertools.cycle([iter(source) for source in sources])
+    for _ in job.index_batches:
+        yield next(next(turns))
+
+
+def floor_ms(job: Job, skipped: int) -> float:
+    """The same workers fetch and collate into warm memory, and hand nothing over."""
+    context = multiprocessing.get_context("fork")
+    together, spans = context.Barrier(WORKERS), context.SimpleQueue()
+
+    def work(worker: int) -> None:
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        torch.set_num_threads(1)
+        _collate.redirect_into_ring()
+        for indices in job.index_batches[worker:skipped:WORKERS]:
+            job.load(indices)
+        together.wait()
+        began = time.perf_counter()
+        for indices in job.index_batches[skipped + worker :: WORKERS]:
+            job.load(indices)
+        spans.put(time.perf_counter() - began)
+
+    processes = [context.Process(target=work, args=(worker,)) for worker in range(WORKERS)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+        if process.exitcode != 0:
+            raise RuntimeError("a worker of the floor failed")
+    return max(spans.get() for _ in processes) * 1000 / (len(job.index_batches) - skipped)
+
+
+OURS_AND_STOCK = {
+    "shmloader": functools.partial(like_torch, shmloader.DataLoader),
+    "stock": functools.partial(like_torch, torch.utils.data.DataLoader),
+    "no workers": functools.partial(like_torch, torch.utils.data.DataLoader, num_workers=0),
+}
+PEERS = {"torchdata": torchdata, "Grain": grain, "SPDL": spdl}

@@ -1,0 +1,158 @@
+"""The datasets and collate functions that are timed. Samples sit in memory and are cycled."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset, TensorDataset
+
+
+class Cycled(Dataset[Any]):
+    def __init__(self, samples: Sequence[Any], load: Callable[[Any], Any] | None = None) -> None:
+        self.samples = samples
+        self.load = load
+
+    def __getitem__(self, index: int) -> Any:
+        sample = self.samples[index % len(self.samples)]
+        return sample if self.load is None else self.load(sample)
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    name: str
+    make: Callable[[np.random.Generator], Dataset[Any]]
+    batch_sizes: Sequence[int]  # Cycled.
+    batches: int  # Enough for stock to take a second or two.
+    target: float  # Times stock's throughput.
+    collate_fn: Callable[[list[Any]], Any] | None = None
+
+    def dataset(self) -> Dataset[Any]:
+        return self.make(np.random.default_rng(0))
+
+    def index_batches(self, dataset: Dataset[Any], count: int) -> list[list[int]]:
+        size = len(dataset.samples if isinstance(dataset, Cycled) else dataset)
+        batches, start = [], 0
+        for number in range(count):
+            end = start + self.batch_sizes[number % len(self.batch_sizes)]
+            batches.append([index % size for index in range(start, end)])
+            start = end
+        return batches
+
+
+def _images(count: int, dtype: type) -> Callable[[np.random.Generator], Cycled]:
+    def make(rng: np.random.Generator) -> Cycled:
+        pixels = (rng.integers(256, size=(3, 224, 224), dtype=np.uint8) for _ in range(count))
+        return Cycled([(torch.tensor(image.astype(dtype)), n) for n, image in enumerate(pixels)])
+
+    return make
+
+
+def record(rng: np.random.Generator) -> dict[str, np.ndarray]:
+    columns = {f"ids{number}": rng.integers(1000, size=128) for number in range(8)}
+    return columns | {
+        "chars": rng.integers(100, size=(128, 16)),
+        "features": rng.random((128, 256)),
+        "distance": rng.random((128, 128)),
+        "overlap": rng.random((128, 128)),
+    }
+
+
+def _records(rng: np.random.Generator) -> Cycled:
+    return Cycled([record(rng) for _ in range(128)])
+
+
+def stack_arrays(samples: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def stack_tensors(samples: list[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
+    return {
+        key: torch.tensor(
+            np.stack([sample[key] for sample in samples]),
+            dtype=torch.long if first.dtype.kind == "i" else torch.float32,
+        )
+        for key, first in samples[0].items()
+    }
+
+
+def _tokens(rng: np.random.Generator) -> TensorDataset:
+    shapes_and_limits = (((4096, 128), 30_000), ((4096, 128), 2), ((4096,), 10))
+    return TensorDataset(*(torch.tensor(rng.integers(n, size=s)) for s, n in shapes_and_limits))
+
+
+def _detection(rng: np.random.Generator) -> Cycled:
+    def sample(number: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        boxes = 1 + number % 5
+        return torch.tensor(rng.random((3, 32, 32 + number % 8), np.float32)), {
+            "boxes": torch.tensor(rng.random((boxes, 4), np.float32)),
+            "labels": torch.tensor(rng.integers(80, size=boxes)),
+            "image_id": torch.tensor([number]),
+        }
+
+    return Cycled([sample(number) for number in range(256)])
+
+
+def _two_lists(samples: list[Any]) -> tuple[list[Any], list[Any]]:
+    return [image for image, _ in samples], [target for _, target in samples]
+
+
+def _jpegs(rng: np.random.Generator) -> Cycled:
+    def encode() -> bytes:
+        coarse = Image.fromarray(rng.integers(256, size=(47, 63, 3), dtype=np.uint8))
+        coarse.resize((500, 375), Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG")
+        return file.getvalue()
+
+    return Cycled([(encode(), number) for number in range(64)], _decode)
+
+
+def _decode(sample: tuple[bytes, int]) -> tuple[torch.Tensor, int]:
+    image = Image.open(io.BytesIO(sample[0])).resize((224, 224), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float() / 255, sample[1]
+
+
+def _utterances(rng: np.random.Generator) -> Cycled:
+    def sample(frames: int) -> tuple[torch.Tensor, torch.Tensor]:
+        mel = torch.tensor(rng.random((frames, 80), np.float32))
+        return mel, torch.tensor(rng.integers(500, size=frames // 8))
+
+    return Cycled([sample(int(frames)) for frames in rng.integers(200, 1200, size=500)])
+
+
+def _pad(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> tuple[torch.Tensor, ...]:
+    columns = [list(column) for column in zip(*samples, strict=True)]
+    padded = [pad_sequence(column, batch_first=True) for column in columns]
+    return *padded, *(torch.tensor([len(row) for row in column]) for column in columns)
+
+
+def _rows(rng: np.random.Generator) -> Cycled:
+    def row() -> dict[str, Any]:
+        return (
+            {f"vector{number}": rng.random(8, np.float32) for number in range(16)}
+            | {f"count{number}": int(rng.integers(1000)) for number in range(16)}
+            | {f"price{number}": float(rng.random()) for number in range(16)}
+        )
+
+    return Cycled([row() for _ in range(1024)])
+
+
+WORKLOADS = (
+    Workload("images-f32", _images(256, np.float32), [64], 100, 10),
+    Workload("images-u8", _images(1024, np.uint8), [64], 250, 10),
+    Workload("records-torch", _records, [32], 150, 6, stack_tensors),
+    Workload("records-numpy", _records, [32], 100, 15, stack_arrays),
+    Workload("tokens", _tokens, [32], 1500, 7),
+    Workload("detection", _detection, [32], 120, 60, _two_lists),
+    Workload("jpeg", _jpegs, [64], 40, 1.2),
+    Workload(
+        "varying-size", _images(1024, np.uint8), [8 + n * 37 % 113 for n in range(113)], 250, 5
+    ),
+    Workload("padded", _utterances, [32], 200, 5, _pad),
+    Workload("wide-rows", _rows, [64], 150, 5),
+)
