@@ -218,11 +218,9 @@ class Dispatcher:
                     self.meter.private_bytes[worker_id] = uss
 
     def close(self) -> None:
+        """Comes before stopping the pool."""
         self.closing = True
         self.meter.refresh = None
-        try:
-            self._inbox.close()
-            self._collect_times()
-        finally:
-            self.schedule = Schedule(0, 0, in_order=True, balanced=False)
-            self._pool.stop()
+        self.schedule = Schedule(0, 0, in_order=True, balanced=False)
+        self._inbox.close()
+        self._collect_times()

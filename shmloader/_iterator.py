@@ -21,6 +21,7 @@ from ._inbox import Inbox, PinningInbox
 from ._meter import Meter
 from ._options import Options
 from ._pool import Pool, Sizes
+from ._process import GRACE_S
 from ._protocol import BATCH, END, Job
 from ._schedule import NO_WORKER, Schedule
 
@@ -143,7 +144,8 @@ class PoolIterator(_compat.BaseIterator):
             try:
                 kind, value = self._advance(dispatcher)
             except WorkerDiedError as error:
-                self._end(functools.partial(WorkerDiedError, str(error)))
+                # The others get little time to finish, so that the error is prompt.
+                self._end(functools.partial(WorkerDiedError, str(error)), grace_s=0.1)
                 raise
             except Exception:
                 if self._pool and self._pool.exiting and threading.current_thread().daemon:
@@ -195,7 +197,7 @@ class PoolIterator(_compat.BaseIterator):
             dispatcher.measure()
             self._end(StopIteration)
 
-    def _end(self, ending: Callable[[], BaseException]) -> None:
+    def _end(self, ending: Callable[[], BaseException], grace_s: float = GRACE_S) -> None:
         if self._pool is None or self._pid != os.getpid():
             return
         with self._lock:
@@ -205,7 +207,7 @@ class PoolIterator(_compat.BaseIterator):
                 if dispatcher is not None:
                     dispatcher.close()
             finally:
-                self._pool.stop()
+                self._pool.stop(grace_s)
 
     def _ask_to_stop(self) -> None:
         """From any thread: makes a `next` that waits give up the lock."""

@@ -124,7 +124,7 @@ class Pool:
             )
         return "\n".join([*lines, worker.stack()]).strip()
 
-    def stop(self, grace_s: float = 1.0) -> None:
+    def stop(self, grace_s: float = _process.GRACE_S) -> None:
         if self.pid != os.getpid():
             return
         with self._stopping:

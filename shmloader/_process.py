@@ -25,6 +25,8 @@ from ._native import native
 from ._protocol import Job
 from ._shipping import Shipment
 
+# How long a worker that is asked to stop has to finish its batch.
+GRACE_S = 1.0
 _STACK_WAIT_S = 0.3
 
 
@@ -178,7 +180,7 @@ def wait_for_exit(workers: list[WorkerProcess], timeout_s: float) -> list[Worker
     return workers
 
 
-def end_all(workers: list[WorkerProcess], grace_s: float = 1.0) -> None:
+def end_all(workers: list[WorkerProcess], grace_s: float = GRACE_S) -> None:
     """Asks, then terminates, then kills; all together, in under two seconds."""
     for worker in workers:
         worker.port.request_stop()

@@ -1,0 +1,48 @@
+import gc
+import multiprocessing
+
+import hypothesis
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# A fork of a process that has used OpenMP's threads hangs when it uses them too.
+torch.set_num_threads(1)
+multiprocessing.set_forkserver_preload(["torch", "shmloader"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def no_worker_outlives_its_test():
+    yield
+    if multiprocessing.active_children():
+        gc.collect()
+    assert not multiprocessing.active_children()
+
+
+@pytest.fixture(params=["memfd", "posix"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("SHMLOADER_TRANSPORT", "posix" if request.param == "posix" else "")
+    return request.param
+
+
+@pytest.fixture(params=["no workers", "fork", "forkserver", "spawn"])
+def any_workers(request):
+    """Arguments for each way of loading."""
+    if request.param == "no workers":
+        return {}
+    return {"num_workers": 2, "multiprocessing_context": request.param}

@@ -1,0 +1,117 @@
+"""Runs scripts in real processes, and looks at what a process holds."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import shmloader
+
+PRELUDE = """\
+import os, signal, sys, time
+import numpy as np, torch
+import shmloader
+from shmloader import DataLoader
+from support.datasets import *
+from support.processes import *
+"""
+
+
+def environment(**extra):
+    folders = [Path(shmloader.__file__).parents[1], Path(__file__).parents[1]]
+    quiet = "ignore:This DataLoader will create,ignore:This process:DeprecationWarning"
+    path = os.pathsep.join(map(str, folders))
+    return {**os.environ, "PYTHONPATH": path, "PYTHONWARNINGS": quiet, **extra}
+
+
+@contextlib.contextmanager
+def started(command, cwd=None, **variables):
+    """A process in a group of its own, which is killed afterwards."""
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(command, code=0, timeout=100, **options):
+    with started(command, **options) as process:
+        out, err = process.communicate(timeout=timeout)
+    assert process.returncode == code, f"{out}\n{err}"
+    return subprocess.CompletedProcess(command, code, out, err)
+
+
+def script(folder, source):
+    """The command that runs `source`."""
+    path = folder / "script.py"
+    path.write_text(PRELUDE + textwrap.dedent(source))
+    return [sys.executable, path]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=10.0):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def pids_of(iterator):
+    return [worker.pid for worker in iterator._workers]
+
+
+def descriptors():
+    return psutil.Process().num_fds()
+
+
+def mappings():
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def shared_file_bytes():
+    """The memory behind each shared file that this process has open, mapped or not."""
+    sizes = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if os.readlink(link).startswith(("/memfd:shmloader", "/dev/shm/shml")):
+                sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(sizes.values())
+
+
+def memory_bytes():
+    """Private memory plus shared files."""
+    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields["RssAnon"].split()[0]) * 1024 + shared_file_bytes()
+
+
+def region_of(address):
+    """The name, inode and offset of the file at `address`."""
+    with open("/proc/self/maps") as maps:
+        for span, _, offset, _, inode, *name in map(str.split, maps):
+            start, end = (int(part, 16) for part in span.split("-"))
+            if start <= address < end:
+                return "".join(name), inode, int(offset, 16) + address - start
+    raise LookupError(address)

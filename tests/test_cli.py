@@ -1,0 +1,66 @@
+import sys
+
+import pytest
+
+from support.processes import run
+
+CLI = [sys.executable, "-m", "shmloader"]
+TRAIN = """\
+import sys
+import torch
+from support.datasets import Computed
+from support.proof import in_our_worker
+
+def train(rank=None):
+    print(*torch.utils.data.DataLoader(Computed(2, in_our_worker), None, num_workers=1))
+
+if __name__ == "__main__":
+    print(sys.argv, sys.path[0], __file__, sys.modules["__main__"].train is train)
+    torch.multiprocessing.spawn(train) if "--spawn" in sys.argv else train()
+    sys.exit(7)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "train.py").write_text(TRAIN)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["project/train.py", "--stats", "-m", "--", "-h", "a b"],
+        ["-m", "project.train", "--lr", "1"],
+        ["project/train.py", "--spawn"],
+    ],
+)
+def test_run_changes_only_the_pool(folder, words):
+    plain = run([sys.executable, *words], code=7, cwd=folder)
+    ours = run([*CLI, "run", *words], code=7, cwd=folder)
+    assert plain.stdout.endswith("True\nFalse False\n")
+    assert (ours.stdout, ours.stderr) == (plain.stdout.replace("False", "True"), "")
+
+
+def test_run_with_stats_prints_each_loaders_table(folder):
+    stderr = run([*CLI, "run", "--stats", "project/train.py"], code=7, cwd=folder).stderr
+    assert "DataLoader of Computed\nEpoch 0: 2 batches" in stderr
+    assert stderr.count("Verdict:") == 1
+
+
+def test_run_names_a_missing_script():
+    assert "no file 'nowhere.py'" in run([*CLI, "run", "nowhere.py"], code=2).stderr
+
+
+def test_doctor_reports_the_limits_and_passes(transport):
+    lines = run([*CLI, "doctor"]).stdout.splitlines()
+    facts = {line[:18].strip(): line[19:] for line in lines}
+    assert (facts["transport"], facts["self-test"]) == (transport, "passed")
+    assert {"torch", "descriptors", "/dev/shm", "mappings", "cgroup memory"} <= set(facts)
+    assert not any(value.startswith("unknown") for value in facts.values())
+
+
+def test_doctor_fails_where_the_pool_cannot_run():
+    command = ["sh", "-c", 'ulimit -f 16 && exec "$0" "$@"', *CLI, "doctor"]
+    assert "FAILED" in run(command, code=1).stdout

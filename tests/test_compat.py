@@ -1,0 +1,110 @@
+"""The private torch names behind shmloader._compat still do what we rely on."""
+
+import re
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data.datapipes.map import SequenceWrapper
+
+from shmloader import _compat
+from support.datasets import Computed, Sharded, identity
+
+
+def in_stock_worker(function):
+    (result,) = DataLoader(
+        Computed(1, lambda _: function()), None, num_workers=1, collate_fn=identity
+    )
+    return result
+
+
+def test_no_other_module_reaches_into_torch():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_")
+    sources = Path(_compat.__file__).parent.glob("*.py")
+    assert [path.name for path in sources if private.search(path.read_text())] == ["_compat.py"]
+
+
+def test_the_base_iterator_has_the_attributes_that_its_docstring_names():
+    iterator = _compat.BaseIterator(DataLoader(SequenceWrapper([0])))
+    names = re.findall(r"`(_\w+)`", _compat.BaseIterator.__doc__)
+    assert len(names) > 10
+    assert [name for name in names if not hasattr(iterator, name)] == []
+    assert iterator._after_sharding(None) is not None
+    assert iterator._pin("text") == "text"
+
+
+def test_collation_and_reduction_names():
+    assert _compat.collate_fn_map[torch.Tensor] is _compat.collate_tensors
+    assert _compat.collate_fn_map[np.ndarray] is _compat.collate_arrays
+    assert _compat.collate_with([[1], [2]], collate_fn_map={int: lambda b, **_: sum(b)}) == [3]
+    assert ForkingPickler._extra_reducers[torch.Tensor] is _compat.reduce_tensor
+    assert ForkingPickler._extra_reducers[torch.UntypedStorage] is _compat.reduce_storage
+
+
+def test_samplers_fetchers_and_iterators():
+    loader = DataLoader(range(4), 2, num_workers=1)
+    assert _compat.index_sampler(loader) is loader.batch_sampler
+    assert len(list(_compat.stock_iterator(loader))) == 2
+    assert type(_compat.iteration_methods()[0](loader)) is type(iter(loader))
+    assert _compat.create_fetcher("abc", False, True, tuple, False).fetch(iter([2, 0])) == (
+        "c",
+        "a",
+    )
+    stream = _compat.create_fetcher(Sharded(3, identity), True, True, tuple, False)
+    assert (next(stream.dataset_iter), stream.fetch([None] * 3), stream.ended) == (0, (1, 2), True)
+
+
+def test_numpy_is_seeded_as_in_stocks_worker():
+    seed, drawn = in_stock_worker(lambda: (get_worker_info().seed, np.random.rand()))
+    assert np.random.RandomState(_compat.numpy_seed(seed, 0)).rand() == drawn
+
+
+def test_worker_info_and_thread_name():
+    def look():
+        read = []
+        _compat.set_worker_info(3, 4, 5, "data")
+        _compat.watch_worker_info(read.append)
+        _compat.name_thread("named")
+        return get_worker_info().id, read, Path("/proc/self/comm").read_text()
+
+    assert in_stock_worker(look) == (3, ["id"], "named\n")
+
+
+def test_default_collation_asks_us_for_its_shared_memory():
+    def look():
+        storage = torch.UntypedStorage(8)
+        _compat.redirect_shared_storage(lambda size: storage)
+        return default_collate([torch.ones(1)] * 2).data_ptr() == storage.data_ptr()
+
+    assert in_stock_worker(look)
+
+
+def test_profiling_is_noticed():
+    assert not _compat.is_profiling()
+    with torch.profiler.profile():
+        assert _compat.is_profiling()
+
+
+def test_operators_and_subclasses():
+    class Subclass(torch.Tensor):
+        pass
+
+    tensor = torch.ones(1).as_subclass(Subclass)
+    assert _compat.native_callable(torch.ops.aten.neg.default)(torch.ones(1)) == -1
+    assert type(_compat.without_subclass(tensor)) is torch.Tensor
+    rebuild, arguments = _compat.replace_tensor_data(tensor.__reduce_ex__(4), torch.zeros, (2,))
+    assert (type(rebuilt := rebuild(*arguments)), rebuilt.tolist()) == (Subclass, [0, 0])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions may lack it")
+def test_a_storage_can_be_moved():
+    tensor, target = torch.arange(4), torch.zeros(4, dtype=torch.int64).untyped_storage()
+    array, address = tensor.numpy(), target.data_ptr()
+    assert _compat.can_move_storage()
+    _compat.move_storage(tensor.untyped_storage(), target)
+    del target
+    assert tensor.data_ptr() == address
+    assert tensor.tolist() == array.tolist() == [0, 1, 2, 3]

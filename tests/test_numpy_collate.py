@@ -1,0 +1,56 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
+
+from shmloader import DataLoader, numpy_collate
+from support.compare import assert_same
+from support.datasets import LARGE, Computed, filled
+from support.processes import region_of
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def sample(index):
+    return {
+        "tensors": Pair(filled(index), torch.full((3, 2), index).t()),
+        "arrays": (np.full(LARGE, index, np.uint16), np.array(index, np.float16)),
+        "scalars": [index, index / 2, index > 1, np.float32(index), np.bool_(index)],
+        "text": (str(index), np.str_("a"), b"b"),
+    }
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("cls", [DataLoader, torch.utils.data.DataLoader])
+def test_it_is_default_collate_with_arrays(cls, workers):
+    got = list(cls(Computed(6, sample), 3, num_workers=workers, collate_fn=numpy_collate))
+    want = [default_collate([sample(index) for index in part]) for part in ([0, 1, 2], [3, 4, 5])]
+    assert_same(got, tree_map_only(torch.Tensor, torch.Tensor.numpy, want))
+
+
+@pytest.mark.parametrize("dtype", [">i4", "M8[s]", "U3", "i2,f4", object, np.uint64])
+def test_numpys_own_dtypes_are_kept(dtype):
+    rows = np.arange(6).astype(dtype).reshape(2, 3)
+    assert_same(numpy_collate(list(rows)), rows)
+
+
+def test_a_dtype_that_numpy_lacks_names_its_field():
+    samples = [{"ok": 1, "logits": [torch.zeros(2, dtype=torch.bfloat16)]}] * 2
+    with pytest.raises(TypeError, match=r"sample\['logits'\]\[0\].*bfloat16"):
+        numpy_collate(samples)
+
+
+@pytest.mark.parametrize("collate", [numpy_collate, np.stack])
+@pytest.mark.parametrize("load", [filled, lambda index: filled(index).numpy()])
+def test_the_worker_writes_straight_into_the_ring(collate, load):
+    def collate_and_locate(samples):
+        batch = collate(samples)
+        return batch, region_of(batch.ctypes.data)
+
+    loader = DataLoader(Computed(8, load), 2, num_workers=1, collate_fn=collate_and_locate)
+    for batch, written_at in loader:
+        assert region_of(batch.ctypes.data) == written_at
+        assert written_at[0].startswith("/memfd:shmloader")

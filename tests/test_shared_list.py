@@ -1,0 +1,69 @@
+import copy
+import pickle
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shmloader import DataLoader, SharedList
+from support.datasets import Computed
+from support.processes import descriptors, region_of
+
+items = st.recursive(st.none() | st.text() | st.integers() | st.binary(), st.lists, max_leaves=4)
+
+
+@given(st.lists(items), st.slices(8), st.integers(-9, 9))
+def test_it_reads_like_a_list(plain, part, index):
+    shared = SharedList(iter(plain))
+    assert (list(shared), len(shared), shared[part]) == (plain, len(plain), plain[part])
+    if -len(plain) <= index < len(plain):
+        assert shared[index] == shared[np.int64(index)] == plain[index]
+    else:
+        with pytest.raises(IndexError):
+            shared[index]
+
+
+def test_it_is_a_read_only_sequence():
+    shared = SharedList([[1], "\udc80", lambda: 3])
+    assert isinstance(shared, Sequence)
+    shared[0].append(2)
+    assert (shared[0], shared[1], shared[2]()) == ([1], "\udc80", 3)
+    with pytest.raises(TypeError):
+        shared[0] = 1
+    with pytest.raises(TypeError):
+        shared[0.0]
+
+
+def test_an_item_that_cannot_be_pickled_is_named():
+    with pytest.raises(TypeError, match="item 1"):
+        SharedList([0, threading.Lock()])
+
+
+def test_copies_are_self_contained_and_nothing_is_left():
+    before = descriptors()
+    shared = SharedList(["a", 2])
+    pickled, copied = pickle.dumps(shared), copy.deepcopy(shared)
+    del shared
+    assert list(copied) == list(pickle.loads(pickled)) == ["a", 2]
+    del copied
+    assert descriptors() == before
+
+
+def located(shared):
+    return region_of(np.frombuffer(shared._memory, np.uint8).ctypes.data)
+
+
+class Locating(Computed):
+    def __getitem__(self, index):
+        return self.function[index], located(self.function)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_workers_read_the_one_copy(any_workers, stock):
+    shared = SharedList(["a", "b"])
+    cls = DataLoader.__mro__[stock]
+    batches = cls(Locating(2, shared), collate_fn=tuple, **any_workers)
+    assert [row for (row,) in batches] == [(item, located(shared)) for item in "ab"]

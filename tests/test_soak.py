@@ -1,0 +1,9 @@
+import sys
+from pathlib import Path
+
+from support.processes import run
+
+
+def test_a_short_soak(transport):
+    command = [sys.executable, Path(__file__).with_name("soak.py"), 30_000]
+    assert "no wrong byte" in run(command).stdout
