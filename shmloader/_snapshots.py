@@ -21,9 +21,13 @@ def load_finished(obj: Any, state: Any) -> None:
     Some objects rewind when they end. Others resume at their end, and give one empty pass first.
     """
     load(obj, state)
-    for _ in obj:
-        load(obj, state)
-        break
+    try:
+        next(iter(obj))
+    except StopIteration:
+        return
+    except Exception:
+        pass  # There was a sample. If it is really faulty, the pass will say so.
+    load(obj, state)
 
 
 def capture(dataset: Any, fetcher: Any, finished: bool) -> dict[str, Any] | None:

@@ -1,0 +1,173 @@
+import itertools
+import warnings
+
+import accelerate
+import datasets
+import pytest
+import torch
+import transformers
+from accelerate import skip_first_batches
+
+from shmloader import DataLoader, StatefulDataLoader, get_batch_info
+from support.compare import assert_same, seed_everything
+from support.datasets import Computed, Sharded, draws
+from support.processes import run, script
+from support.proof import carried_by_our_pool, in_our_worker
+from support.training import WIDTH, example, fit, ours_and_stock, regression
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+
+
+def prepare(loader, **configuration):
+    config = accelerate.DataLoaderConfiguration(**configuration)
+    return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
+
+
+def test_prepare_keeps_the_pool():
+    def train(cls):
+        loader = prepare(cls(regression(), 4, shuffle=True, num_workers=2))
+        return fit(torch.nn.Linear(WIDTH, 1), [*loader, *loader])
+
+    ours, stock = ours_and_stock(train)
+    assert ours == stock
+    assert not next(
+        iter(prepare(torch.utils.data.DataLoader(Computed(1, in_our_worker), num_workers=1)))
+    )
+
+
+def test_prepare_keeps_the_pool_if_accelerate_is_imported_later(tmp_path):
+    source = """
+        from support.proof import in_our_worker
+        loader = DataLoader(Computed(1, in_our_worker), num_workers=1)
+        assert "accelerate" not in sys.modules
+        import accelerate
+        print(*accelerate.Accelerator(cpu=True).prepare(loader))
+    """
+    assert run(script(tmp_path, source)).stdout == "tensor([True])\n"
+
+
+def described(index):
+    return draws(index), get_batch_info().param, get_batch_info().epoch
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("dataset", [Computed, Sharded])
+def test_options_survive_prepare_and_skip_first_batches(dataset, prepared):
+    def make():
+        options = {"batch_seed": 1, "batch_param_fn": lambda rng: rng.random(), "num_workers": 2}
+        return DataLoader(dataset(12, described), 2, **options)
+
+    reference = make()
+    first, second = list(reference), list(reference)
+    loader = prepare(make()) if prepared else make()
+    assert_same(list(loader), first)
+    assert_same(list(skip_first_batches(loader, 2)), second[2:])
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"use_stateful_dataloader": True}, {"use_seedable_sampler": True}]
+)
+@pytest.mark.parametrize("after", [0, 3, 5, 6, 8])
+def test_resume_after_prepare(config, after):
+    def make(seed):
+        seed_everything(seed)
+        options = {"shuffle": True, "num_workers": 2, "batch_seed": 1}
+        loader = StatefulDataLoader(
+            Computed(12, lambda i: (draws(i), get_batch_info().epoch)), 2, **options
+        )
+        return prepare(loader, data_seed=0, **config)
+
+    def endless(loader):
+        return (batch for _ in range(9) for batch in loader)
+
+    batches = endless(loader := make(0))
+    list(itertools.islice(batches, after))
+    twin = make(1)
+    twin.load_state_dict(loader.state_dict())
+    assert_same(*(list(itertools.islice(each, 14)) for each in (endless(twin), batches)))
+
+
+def table():
+    rows = [example(index) for index in range(24)]
+    columns = {"features": [x.tolist() for x, _ in rows], "labels": [y.tolist() for _, y in rows]}
+    return datasets.Dataset.from_dict(columns)
+
+
+def stream():
+    return table().to_iterable_dataset(num_shards=4).shuffle(seed=1, buffer_size=5)
+
+
+@pytest.mark.parametrize("make", [table, stream])
+def test_datasets(make):
+    def train(cls):
+        dataset = make().with_format("torch")
+        loader, batches = cls(dataset, 4, num_workers=2, persistent_workers=True), []
+        for epoch in range(2):
+            getattr(dataset, "set_epoch", int)(epoch)
+            batches += [(batch["features"], batch["labels"]) for batch in loader]
+        return fit(torch.nn.Linear(WIDTH, 1), batches)
+
+    ours, stock = ours_and_stock(train)
+    assert ours == stock
+    assert len(ours) == 12
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("after", [2, 6, 7, 9])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_a_streaming_dataset_resumes_from_its_own_state(options, after, sets_epoch):
+    def make():
+        dataset = datasets.Dataset.from_dict({"n": range(24)}).to_iterable_dataset(num_shards=4)
+        return StatefulDataLoader(dataset, 4, **options)
+
+    def steps(loader, first):
+        for epoch in range(first, 4):
+            if sets_epoch:
+                loader.dataset.set_epoch(epoch)
+            yield from (batch["n"].tolist() for batch in loader)
+            yield None
+
+    running = steps(loader := make(), 0)
+    done = list(itertools.islice(running, after))
+    twin = make()
+    twin.load_state_dict(loader.state_dict())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has no state_dict")
+        assert list(steps(twin, done.count(None))) == list(running)
+
+
+class Regressor(torch.nn.Linear):
+    def forward(self, features, labels):
+        return {"loss": torch.nn.functional.mse_loss(super().forward(features), labels)}
+
+
+@pytest.mark.parametrize("make", [table, stream])
+def test_trainer(tmp_path, installed, make):
+    def train():
+        seed_everything(0)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=5,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            dataloader_num_workers=2,
+            use_cpu=True,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        model = Regressor(WIDTH, 1)
+        loss = transformers.Trainer(model, arguments, train_dataset=make()).train().training_loss
+        return loss, model.weight.detach()
+
+    stock = train()
+    installed()
+    with carried_by_our_pool():
+        assert_same(train(), stock)

@@ -1,0 +1,92 @@
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import shmloader
+from support.compare import seed_everything
+from support.processes import run, script
+from support.training import WIDTH, ours_and_stock, regression
+
+QUIET = {
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "accelerator": "cpu",
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.seen = torch.nn.Linear(WIDTH, 1), []
+
+    def training_step(self, batch, _):
+        loss = torch.nn.functional.mse_loss(self.linear(batch[0]), batch[1])
+        self.seen.append((self.current_epoch, batch[1].flatten().tolist(), loss.item()))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_fit():
+    def train(cls):
+        trainer = lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET)
+        trainer.fit(model := Model(), cls(regression(), 4, shuffle=True, num_workers=2))
+        return model.seen
+
+    ours, stock = ours_and_stock(train)
+    assert ours == stock
+    assert len(ours) == 12
+
+
+@pytest.mark.parametrize("name", ["DataLoader", "StatefulDataLoader"])
+def test_sampler_injection_keeps_the_pool_and_the_options(tmp_path, name):
+    source = f"""
+        import lightning
+        from support.proof import in_our_worker
+        def load(index):
+            info = shmloader.get_batch_info()
+            return index, info.epoch, info.param, in_our_worker()
+        class Model(lightning.LightningModule):
+            def training_step(self, batch, _):
+                loader = self.trainer.train_dataloader
+                assert type(loader) is shmloader.{name} and loader.max_worker_restarts == 2
+                index, epoch, param, is_ours = (column[0].item() for column in batch)
+                assert is_ours and epoch == self.current_epoch
+                indices, params = self.all_gather(index), self.all_gather(param)
+                assert indices[0] != indices[1] and params[0] == params[1]
+                self.print("step")
+            def configure_optimizers(self):
+                self.weight = torch.nn.Parameter(torch.ones(1))
+                return torch.optim.SGD([self.weight])
+        model = Model()
+        model.unused, model.automatic_optimization = torch.nn.Linear(1, 1), False
+        loader = shmloader.{name}(Computed(8, load), 2, shuffle=True, num_workers=1, batch_seed=1,
+                                  batch_param_fn=lambda rng: rng.random(), max_worker_restarts=2)
+        lightning.Trainer(max_epochs=2, devices=2, strategy="ddp_fork", enable_checkpointing=False,
+                          **{QUIET}).fit(model, loader)
+    """
+    assert run(script(tmp_path, source), cwd=tmp_path).stdout.count("step") == 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 4}, {"every_n_train_steps": 6}, {}])
+def test_resume_through_a_checkpoint(tmp_path, when, workers):
+    def fit(seed, **resume):
+        seed_everything(seed)
+        loader = shmloader.StatefulDataLoader(
+            regression(), 4, True, num_workers=workers, batch_seed=1
+        )
+        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **when)
+        lightning.Trainer(max_epochs=3, callbacks=[saver], **QUIET).fit(
+            model := Model(), loader, **resume
+        )
+        return model.seen
+
+    whole = fit(0)
+    for seed, path in enumerate(sorted((tmp_path / "0").iterdir()), 1):
+        step = int(path.stem.partition("=")[2])
+        assert fit(seed, ckpt_path=path) == whole[step:], step
