@@ -34,6 +34,10 @@ def new_record(seed: int, epoch: int, samplers: Samplers, lanes: int) -> Record:
     }
 
 
+def count_delivered(record: Record) -> int:
+    return int(record["next"] - len(record["missing"]) + sum(record["counts"]))
+
+
 class ResumablePass(Pass):
     def __init__(
         self,
@@ -41,14 +45,16 @@ class ResumablePass(Pass):
         rank: int,
         record: Record,
         snapshots: Snapshots,
-        workers_are_new: bool,
+        loaded_state: dict[str, Any] | None,
         snapshot_every: int,
     ) -> None:
         super().__init__(loader, iter(()), record["seed"], rank, record["epoch"])
         self._record: Record = {k: list(v) if isinstance(v, list) else v for k, v in record.items()}
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._skipped: int = getattr(loader, "_skipped", 0)
-        self._to_load = [workers_are_new] * self._lanes
+        self._to_load = [loaded_state is not None] * self._lanes
+        # Until the loop takes something from this pass, another iter() starts from the same state.
+        self.unused_state = loaded_state
         self.snapshots = snapshots + [None] * (self._lanes - len(snapshots))
         self.finished = False
         samplers = Samplers(loader)
@@ -92,7 +98,7 @@ class ResumablePass(Pass):
         return zip((n * self._lanes + worker for n in counts), itertools.repeat(self._blank_task))
 
     def delivered(self, batch_index: int, worker: int, snapshot: dict[str, Any] | None) -> None:
-        record = self._record
+        record, self.unused_state = self._record, None
         if snapshot is not None:
             self.snapshots[worker] = snapshot
         if self._is_stream and worker >= 0:
@@ -115,7 +121,7 @@ class ResumablePass(Pass):
         self._record["covered"][worker] = self._record["counts"][worker]
 
     def finish(self) -> None:
-        self.finished = True
+        self.finished, self.unused_state = True, None
 
 
 def _undelivered(run: SamplerRun, record: Record, skipped: int) -> Iterator[tuple[int, Any]]:

@@ -6,6 +6,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from . import _attributes
+
+_restored: set[int] = set()
+
 
 def is_stateful(obj: object) -> bool:
     return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
@@ -46,11 +50,14 @@ def restore(
     dataset: Any, snapshot: dict[str, Any] | None, create_fetcher: Callable[[], Any]
 ) -> Any:
     """Returns a fetcher that continues from `snapshot`."""
+    _forget_resume_point(dataset)
     if snapshot is None:
         return create_fetcher()
     if "dataset" in snapshot:
         (load_finished if snapshot["ended"] else load)(dataset, snapshot["dataset"])
+        _restored.add(id(dataset))
     if snapshot["earlier_pass"]:
+        _forget_resume_point(dataset)
         return create_fetcher()
     if snapshot["ended"]:
         return _Ended()
@@ -58,6 +65,15 @@ def restore(
     if "iterator" in snapshot:
         load(fetcher.dataset_iter, snapshot["iterator"])
     return fetcher
+
+
+def _forget_resume_point(dataset: Any) -> None:
+    """A Hugging Face dataset would start every later pass from the state that we gave it."""
+    if id(dataset) in _restored:
+        _restored.remove(id(dataset))
+        for _, part in _attributes.reachable(dataset, ""):
+            if type(part).__module__ == "datasets.iterable_dataset" and is_stateful(part):
+                part.load_state_dict(None)
 
 
 class _Ended:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -12,7 +15,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from . import _compat, _options, _passes, _state_format
 from ._loader import DataLoader
-from ._resumable import Record, ResumablePass, Snapshots, new_record
+from ._resumable import Record, ResumablePass, Snapshots, count_delivered, new_record
 from ._samplers import Samplers
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -59,6 +62,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self.snapshot_every_n_steps = snapshot_every_n_steps
 
     def __iter__(self) -> Any:
+        if self._latest and self._latest.unused_state:
+            self._take_up(self._latest.unused_state)
         self._upcoming_pass = _Upcoming(self)
         try:
             return super().__iter__()
@@ -72,6 +77,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
         samplers, latest = Samplers(self), self._latest
         record = latest.record() if latest and not latest.finished else None
         at_rest = latest is None or latest.run.exhausted
+        epochs = record["sampler_epochs"] if record else samplers.epochs()
+        if record and _lightning_is_saving() and count_delivered(record) >= _length(self):
+            # It stops counting at len(loader) and never sees the end, so it would train on an
+            # empty rest as its next epoch. And it opens that epoch before it sets the samplers'.
+            record, epochs = None, [epoch if epoch is None else epoch + 1 for epoch in epochs]
         return _state_format.seal(
             {
                 "shape": self._shape(),
@@ -80,7 +90,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
                 "last_epoch": latest and latest.epoch,
                 "given_epoch": getattr(self, "_given_epoch", None),
                 "generator": _state_format.dump_generator(self._seeding_generator()),
-                "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
+                "sampler_epochs": epochs,
                 "sampler_generators": samplers.generators(),
                 "sampler_states": samplers.states() if at_rest else [],
                 "snapshots": latest.snapshots if latest and record else self._lasting_snapshots(),
@@ -92,6 +102,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
         """The next iteration continues from the state. If it is refused, nothing changes."""
         state = _state_format.unseal(state_dict)
         self._require_fit(state)
+        self._take_up(state)
+        vars(self)["_given_epoch"] = state["given_epoch"]
+        Samplers(self).set_epochs(state["sampler_epochs"])
+
+    def _take_up(self, state: dict[str, Any]) -> None:
         generator = self.generator
         if generator is None or generator is torch.default_generator:
             generator = torch.Generator()
@@ -102,10 +117,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self._loaded, self._latest = state, None
         # A pass that is continued is counted again when it starts.
         self._pass_count = state["pass_count"] - (state["pass"] is not None)
-        vars(self)["_given_epoch"] = state["given_epoch"]
-        samplers = Samplers(self)
-        samplers.set_epochs(state["sampler_epochs"])
-        samplers.set_generators(state["sampler_generators"])
+        Samplers(self).set_generators(state["sampler_generators"])
 
     def _shape(self) -> dict[str, Any]:
         """What a state must agree on with the loader that continues it."""
@@ -167,6 +179,20 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return {**super().__getstate__(), "_latest": None}
 
 
+def _length(loader: DataLoader[Any]) -> float:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return math.inf
+
+
+def _lightning_is_saving() -> bool:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(name.endswith(".utilities.combined_loader") for name in modules)
+
+
 def _draw_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
@@ -207,12 +233,7 @@ class _Upcoming:
         loader._pass_count += 1
         lasting = loader.persistent_workers or not loader.num_workers
         self._snapshots = _from_earlier_pass(self._snapshots) if lasting else []
-        delivered = record["next"] - len(record["missing"]) + sum(record["counts"])
-        try:
-            whole = delivered >= len(loader)
-        except TypeError:
-            whole = False
-        if not whole:
+        if (delivered := count_delivered(record)) < _length(loader):
             warnings.warn(
                 f"The state was saved after {delivered} batches of epoch {record['epoch']}, but "
                 f"the epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
@@ -221,9 +242,10 @@ class _Upcoming:
 
     def open(self, rank: int) -> ResumablePass:
         loader = self._loader
-        are_new = loader._loaded is not None
         every = loader.snapshot_every_n_steps or 0
-        loader._latest = ResumablePass(loader, rank, self._record, self._snapshots, are_new, every)
+        loader._latest = ResumablePass(
+            loader, rank, self._record, self._snapshots, loader._loaded, every
+        )
         loader._loaded = None
         return loader._latest
 

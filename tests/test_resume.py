@@ -228,6 +228,12 @@ def test_out_of_order_leaves_no_gap_and_no_repeat(workers):
     assert sorted(seen) == list(range(30))
 
 
+def test_an_iterator_that_is_never_used_does_not_use_up_the_state():
+    _, twin = resumed(lambda: StatefulDataLoader(range(6), None, num_workers=1), 2)
+    iter(twin)
+    assert list(twin) == [2, 3, 4, 5]
+
+
 def test_a_distributed_samplers_epoch_is_restored():
     def make():
         return StatefulDataLoader(range(20), 2, sampler=data.DistributedSampler(range(20), 2, 1))

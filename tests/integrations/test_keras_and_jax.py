@@ -20,6 +20,8 @@ def test_keras_fit(tmp_path, backend):
             model = keras.Sequential([keras.Input([WIDTH]), keras.layers.Dense(1)])
             model.compile("sgd", "mse")
             loader = cls(regression(), 4, shuffle=True, num_workers=2, collate_fn=collate)
+            if collate:  # Keras takes only tensors from a torch loader.
+                loader = shmloader.to_tf_dataset(loader)
             return model.fit(loader, epochs=3, shuffle=False, verbose=0).history["loss"]
         for collate in (None, shmloader.numpy_collate):
             ours, stock = ours_and_stock(lambda cls: train(cls, collate))

@@ -72,21 +72,41 @@ def test_sampler_injection_keeps_the_pool_and_the_options(tmp_path, name):
     assert run(script(tmp_path, source), cwd=tmp_path).stdout.count("step") == 4
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("when", [{"every_n_train_steps": 4}, {"every_n_train_steps": 6}, {}])
-def test_resume_through_a_checkpoint(tmp_path, when, workers):
-    def fit(seed, **resume):
+class Validated(Model):
+    def validation_step(self, batch, _):
+        pass
+
+    def val_dataloader(self):
+        return [[0]]
+
+
+SAVED = {
+    "by steps": {"every_n_train_steps": 2},
+    "after validation": {"save_on_train_epoch_end": False},
+    "after the epoch": {"save_on_train_epoch_end": True},
+}
+
+
+@pytest.mark.parametrize(("workers", "distributed"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("when", SAVED)
+def test_resume_through_a_checkpoint(tmp_path, when, workers, distributed):
+    def fit(seed, path=None):
         seed_everything(seed)
+        sampler = torch.utils.data.DistributedSampler(regression(), 1, 0) if distributed else None
         loader = shmloader.StatefulDataLoader(
-            regression(), 4, True, num_workers=workers, batch_seed=1
+            regression(), 4, not distributed, sampler, num_workers=workers, batch_seed=1
         )
-        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **when)
-        lightning.Trainer(max_epochs=3, callbacks=[saver], **QUIET).fit(
-            model := Model(), loader, **resume
-        )
+        if path and when == "after the epoch":  # Lightning saves the state there, and ignores it.
+            (state,) = torch.load(path)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+            loader.load_state_dict(state)
+        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **SAVED[when])
+        trainer = lightning.Trainer(max_epochs=3, callbacks=[saver], **QUIET)
+        trainer.fit(model := Validated(), loader, ckpt_path=path)
         return model.seen
 
     whole = fit(0)
-    for seed, path in enumerate(sorted((tmp_path / "0").iterdir()), 1):
+    paths = sorted((tmp_path / "0").iterdir())
+    assert len(paths) >= 3
+    for seed, path in enumerate(paths, 1):
         step = int(path.stem.partition("=")[2])
-        assert fit(seed, ckpt_path=path) == whole[step:], step
+        assert fit(seed, path) == whole[step:], step
