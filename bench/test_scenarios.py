@@ -90,10 +90,10 @@ def test_ten_times_the_tensors_kept(compare: Compare) -> None:
 
     def ms(count: int) -> float:
         batches = iter(loaders.like_torch(OURS, job))
-        kept = list(itertools.islice(batches, count))
+        next(batches)
         began = time.perf_counter()
-        kept += itertools.islice(batches, 1000)
-        return time.perf_counter() - began
+        kept = list(itertools.islice(batches, count))
+        return (time.perf_counter() - began) * 1000 / len(kept)
 
     compare("A batch with 60,000 tensors kept; with 6,000", "ms", 1.25, *sides(ms, 20_000, 2000))
 
@@ -168,10 +168,9 @@ class Paths:
         self.paths = paths
 
     def __getitem__(self, part: int) -> float:
-        order = torch.randperm(len(self.paths), generator=torch.Generator().manual_seed(0))
-        for index in order[part::4].numpy():
-            self.paths[index]
-        del order, index
+        count = len(self.paths)
+        for position in range(part, count, 4):
+            self.paths[position * 2_654_435_761 % count]  # A shuffle that needs no memory.
         return psutil.Process().memory_full_info().uss / 2**20
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import resource
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -56,6 +57,7 @@ def quietly(name: str, loader_class: type) -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     stock = multiprocessing.Process(target=quietly, args=("stock", torch.utils.data.DataLoader))
     stock.start()
     stock.join()

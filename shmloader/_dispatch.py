@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -106,7 +107,7 @@ class Dispatcher:
 
     def _take(self, ready: int) -> None:
         result = self._inbox.take(ready)
-        self.schedule.answer(result.id, result)
+        self.schedule.answer(result.id, result, result.seconds)
 
     def receive(self) -> None:
         """Waits for one answer, or for a dead worker to be replaced."""
@@ -208,14 +209,25 @@ class Dispatcher:
                 self._seen_times[worker_id] = times
 
     def measure(self) -> None:
-        """Brings the meter up to date. Reading a worker's memory takes about a millisecond."""
+        """Brings the meter up to date. Reading a worker's memory takes several milliseconds."""
         if self._pool.stopped:
             return
         self._collect_times()
-        for worker_id, pid in enumerate(self.meter.pids):
+        meter = self.meter
+
+        def read(worker_id: int) -> None:
             with contextlib.suppress(psutil.Error):
-                if uss := psutil.Process(pid).memory_full_info().uss:
-                    self.meter.private_bytes[worker_id] = uss
+                if uss := psutil.Process(meter.pids[worker_id]).memory_full_info().uss:
+                    meter.private_bytes[worker_id] = uss
+
+        threads = [threading.Thread(target=read, args=(n,)) for n in range(1, len(meter.pids))]
+        with contextlib.suppress(RuntimeError):  # No thread can start: it is only a statistic.
+            for thread in threads:
+                thread.start()
+        read(0)
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
+        meter.measured_at = perf_counter()
 
     def close(self) -> None:
         """Comes before stopping the pool."""

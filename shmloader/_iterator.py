@@ -18,7 +18,6 @@ from ._dispatch import Dispatcher
 from ._errors import WorkerDiedError
 from ._home import home_of
 from ._inbox import Inbox, PinningInbox
-from ._meter import Meter
 from ._options import Options
 from ._pool import Pool, Sizes
 from ._process import GRACE_S
@@ -27,6 +26,7 @@ from ._schedule import NO_WORKER, Schedule
 
 _LEAST_TASK_BYTES = 64 * 1024
 _BYTES_PER_INDEX = 16
+_MEASURE_EVERY_S = 1.0
 
 _CLOSED = functools.partial(
     RuntimeError, "This DataLoader was closed. Iterate the loader again to restart its workers."
@@ -126,7 +126,8 @@ class PoolIterator(_compat.BaseIterator):
             balanced=self._pass.is_seeded and not self._is_stream,
             first_worker=self._pass.first_worker,
         )
-        meter = home_of(loader).meter = Meter(self._pass.epoch, self._num_workers)
+        home = home_of(loader)
+        meter = home.meter = home.meter.following(self._pass.epoch, self._num_workers)
         dispatcher.begin(self._pass, schedule, meter, None if first else self._shared_seed)
         for _ in range(capacity):
             dispatcher.pull()
@@ -194,7 +195,9 @@ class PoolIterator(_compat.BaseIterator):
     def _finish(self, dispatcher: Dispatcher) -> None:
         self._pass.finish()
         if not self._persistent_workers:
-            dispatcher.measure()
+            # The last chance to read their memory, but too slow for each of many short epochs.
+            if perf_counter() > dispatcher.meter.measured_at + _MEASURE_EVERY_S:
+                dispatcher.measure()
             self._end(StopIteration)
 
     def _end(self, ending: Callable[[], BaseException], grace_s: float = GRACE_S) -> None:

@@ -23,12 +23,20 @@ class Meter:
         self.times: list[Times] = [(0.0, 0.0, 0.0, 0.0)] * lanes
         self.pids: list[int | None] = [None] * lanes
         self.private_bytes: list[int | None] = [None] * lanes
+        self.measured_at = float("-inf")  # When private_bytes were read.
         # A heap of (seconds, batch index, worker, indices): the task's bytes, [indices] or None.
         self.slowest: list[tuple[float, int, int, Any]] = []
         self.slow_s = -1.0
         # Brings `times` up to date while workers run.
         self.refresh: Callable[[], None] | None = None
         self._empty = True
+
+    def following(self, epoch: int, lanes: int) -> Meter:
+        """The next pass's. It starts with this one's memory readings."""
+        meter = Meter(epoch, lanes)
+        if lanes == len(self.pids):
+            meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
+        return meter
 
     def count(self, asked_at: float, worker: int, nbytes: int) -> None:
         self.last_at = perf_counter()

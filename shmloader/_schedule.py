@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 NO_WORKER = -1
+# A worker that is passed over for being slow is believed a little faster, until it is tried again.
+_FORGIVENESS = 0.98
 
 
 @dataclass(slots=True)
@@ -35,6 +38,9 @@ class Schedule:
         self._turns.rotate(-first_worker)
         self._held = [0] * num_workers  # Undelivered tasks, by worker.
         self._queue: deque[Task] = deque()  # In the order of delivery.
+        # Seconds for a task: the less of the last two, so that one slow sample counts for nothing.
+        self._pace = [0.0] * num_workers
+        self._last_seconds = [0.0] * num_workers
 
     def choose_worker(self) -> int:
         """NO_WORKER if every worker has ended."""
@@ -42,12 +48,22 @@ class Schedule:
         if not turns:
             return NO_WORKER
         if self.balanced:
-            turns.rotate(-turns.index(min(turns, key=lambda w: len(self.unanswered[w]))))
+            turns.rotate(-turns.index(self._soonest_done()))
         elif not self._in_order:
             share = self._capacity // len(turns)
             turns.rotate(-next((i for i, w in enumerate(turns) if self._held[w] < share), 0))
         turns.rotate(-1)
         return turns[-1]
+
+    def _soonest_done(self) -> int:
+        """In order, a slow worker's task holds up all that follow, so it may be best left idle."""
+        loads, pace = [len(tasks) for tasks in self.unanswered], self._pace
+        least = max(min(filter(None, pace), default=0.0), 1e-3) if self._in_order else math.inf
+        chosen = min(self._turns, key=lambda w: (loads[w] + 1) * max(pace[w] / least, 1))
+        for worker, load in enumerate(loads):
+            if worker != chosen and load < loads[chosen]:
+                pace[worker] *= _FORGIVENESS
+        return chosen
 
     def add(self, task: Task) -> None:
         """A task that failed before it was sent comes with NO_WORKER and its result."""
@@ -58,11 +74,14 @@ class Schedule:
         if self._in_order:
             self._queue.append(task)
 
-    def answer(self, task_id: int, result: Any) -> None:
+    def answer(self, task_id: int, result: Any, seconds: float = 0.0) -> None:
         """Ignores the answers to tasks that were dropped."""
         if task := self.undelivered.get(task_id):
             del self.unanswered[task.worker][task_id]
             task.result = result
+            if self.balanced:
+                self._pace[task.worker] = min(seconds, self._last_seconds[task.worker])
+                self._last_seconds[task.worker] = seconds
             if not self._in_order:
                 self._queue.append(task)
 
@@ -91,11 +110,13 @@ class Schedule:
 
     def movable(self) -> Iterator[tuple[Task, int]]:
         """Pairs each idle worker with the oldest task that waits behind another."""
-        for idle in [worker for worker, tasks in enumerate(self.unanswered) if not tasks]:
+        idlers = [worker for worker, tasks in enumerate(self.unanswered) if not tasks]
+        for idle in sorted(idlers, key=self._pace.__getitem__):
             waiting = [list(tasks.values())[1] for tasks in self.unanswered if len(tasks) > 1]
-            if not waiting:
+            task = min(waiting, key=lambda task: task.id, default=None)
+            if task is None or self._pace[idle] > 3 * max(self._pace[task.worker], 1e-3):
                 return
-            yield min(waiting, key=lambda task: task.id), idle
+            yield task, idle
 
     def move(self, task: Task, worker: int) -> None:
         del self.unanswered[task.worker][task.id]

@@ -20,7 +20,7 @@ def test_each_task_is_delivered_once_whatever_the_timing(workers, depth, in_orde
             assert not schedule.unanswered[idle]
             schedule.move(task, idle)
         if busy := [tasks for tasks in schedule.unanswered if tasks]:
-            schedule.answer(next(iter(rng.choice(busy))), "done")
+            schedule.answer(next(iter(rng.choice(busy))), "done", rng.choice([0.001, 0.1]))
         if task := schedule.pop_ready():
             delivered.append(task)
             pull()
