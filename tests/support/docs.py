@@ -1,0 +1,18 @@
+import re
+import sys
+from pathlib import Path
+
+from support.processes import run
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+
+
+def run_page(page, folder):
+    """Runs the page's Python blocks as one program."""
+    assert python_in(page)
+    run([sys.executable, "-c", python_in(page)], cwd=folder)
