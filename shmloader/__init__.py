@@ -1,5 +1,8 @@
 """A drop-in PyTorch DataLoader whose workers hand batches over in shared-memory rings."""
 
+# First, because under `python -m shmloader run` importing torch imports our modules.
+import torch as _torch  # noqa: F401
+
 from ._batch_info import get_batch_info
 from ._check import check
 from ._errors import WorkerDiedError

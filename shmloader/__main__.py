@@ -32,7 +32,9 @@ def _main() -> None:
         sys.exit(doctor())
     if not options.m and not os.path.exists(options.target):
         runner.error(f"there is no file {options.target!r}")
-    run(options.target, words[end:], options.m, options.stats)
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        runner.error("it cannot work under python -E, -I or -S: call shmloader.install() instead")
+    run([*["-m"] * options.m, options.target, *words[end:]], options.stats)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +66,7 @@ def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     had_state = isinstance(source, StatefulDataLoader)
     ours: Any = object.__new__(StatefulDataLoader if had_state or asked_for_state else DataLoader)
     vars(ours).update(vars(stock), **Options.of(source)._asdict())
-    carried = ["_given_epoch", "_pass_count", "_skipped"]
+    carried = ["_shmloader_epoch", "_shmloader_passes", "_shmloader_skipped"]
     if had_state or asked_for_state:
         ours.snapshot_every_n_steps = getattr(source, "snapshot_every_n_steps", 1)
     if had_state:
@@ -73,7 +74,9 @@ def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         carried += [] if "num_batches" in call.arguments else ["_loaded"]
     vars(ours).update({name: vars(source)[name] for name in carried if name in vars(source)})
     if not isinstance(ours.dataset, IterableDataset):
-        ours._skipped = getattr(ours, "_skipped", 0) + call.arguments.get("num_batches", 0)
+        ours._shmloader_skipped = getattr(ours, "_shmloader_skipped", 0) + call.arguments.get(
+            "num_batches", 0
+        )
 
     if stock is result:
         return ours
@@ -87,14 +90,14 @@ def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _follow(adapter: Any, ours: Any) -> None:
-    """accelerate counts the epochs itself, and sets them before each pass."""
+    """accelerate counts the epochs itself, and gives them to the samplers before each pass."""
     state = getattr(ours, "_loaded", None)
     if state and state["pass"]:
         adapter.iteration = state["pass"]["epoch"]
     elif state and state["last_epoch"] is not None:
         adapter.iteration = state["last_epoch"] + 1
-    elif getattr(ours, "_given_epoch", None) is not None:
-        adapter.iteration = ours._given_epoch
+    elif getattr(ours, "_shmloader_epoch", None) is not None:
+        adapter.iteration = ours._shmloader_epoch
 
 
 def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: Any) -> None:
@@ -106,5 +109,7 @@ def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: An
 
 def _set_epoch(original: Callable[..., None], adapter: Any, epoch: int) -> None:
     original(adapter, epoch)
-    if (ours := _ours_in(adapter)) is not None:
-        ours._given_epoch = int(epoch)
+    # Its own call before each pass repeats the epoch after a break, so that one does not count.
+    is_automatic = sys._getframe(2).f_globals["__name__"] == "accelerate.data_loader"
+    if (ours := _ours_in(adapter)) is not None and not is_automatic:
+        ours._shmloader_epoch = int(epoch)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import types
 from collections import deque
@@ -13,17 +15,28 @@ import torch
 _MOST_ITEMS = 16  # Of one container.
 _MOST_OBJECTS = 20_000
 _OPAQUE = (type, types.ModuleType, torch.Tensor)
+_NOT_THE_USERS = ("builtins", "abc", "typing", "collections", "torch", "numpy", "shmloader")
 
 
-def reachable(root: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yields objects with the expression that reaches them, the nearest first."""
-    seen = {id(root)}
+def reachable(
+    root: Any,
+    path: str,
+    *,
+    through_code: bool = False,
+    avoid: Any = None,
+    most: int = _MOST_OBJECTS,
+) -> Iterator[tuple[str, Any]]:
+    """Yields objects with the expression that reaches them, the nearest first.
+
+    `through_code` adds class attributes, and what functions use of their closures and modules.
+    """
+    seen = {id(root), id(avoid)}
     pending = deque([(path, root)])
     while pending:
         path, value = pending.popleft()
         yield path, value
-        for step, child in _children(value):
-            if id(child) not in seen and len(seen) < _MOST_OBJECTS:
+        for step, child in (*_children(value), *(_in_code(value) if through_code else ())):
+            if id(child) not in seen and len(seen) < most and type(child) not in (int, float, str):
                 seen.add(id(child))
                 pending.append((path + step, child))
 
@@ -38,10 +51,24 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{position}]", child
     elif cls is types.MethodType:
         yield ".__self__", value.__self__
+    elif cls is functools.partial:
+        yield from {".func": value.func, ".args": value.args, ".keywords": value.keywords}.items()
     elif not issubclass(cls, _OPAQUE):
-        try:
-            attributes = object.__getattribute__(value, "__dict__")
-        except AttributeError:
-            return
-        for name, child in list(attributes.items()):
-            yield f".{name}", child
+        with contextlib.suppress(AttributeError):
+            for name, child in list(object.__getattribute__(value, "__dict__").items()):
+                yield f".{name}", child
+
+
+def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
+    def is_users(definition: Any) -> bool:
+        return str(definition.__module__).partition(".")[0] not in _NOT_THE_USERS
+
+    if type(value) is not types.FunctionType:
+        for cls in filter(is_users, type(value).__mro__):
+            yield from ((f".{name}", child) for name, child in list(vars(cls).items()))
+    elif is_users(value):
+        code, module = value.__code__, value.__globals__
+        yield from ((f"'s {name}", module[name]) for name in code.co_names if name in module)
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # An empty cell.
+                yield f"'s {name}", cell.cell_contents

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import pickle
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +43,7 @@ class Report:
 
 
 def check(loader: DataLoader[Any], batches: int | None = 32) -> Report:
-    """Loads up to `batches` batches (None: an epoch), then prints and returns a report.
+    """Loads `batches` batches (None: an epoch) and the last one, and prints and returns a report.
 
     It leaves the loader and the random streams as they were, but it does consume a dataset or
     sampler that can be read only once.
@@ -52,12 +54,12 @@ def check(loader: DataLoader[Any], batches: int | None = 32) -> Report:
     loader = vars(loader).get("base_dataloader", loader)  # From accelerate's wrapper.
     run = _Run(loader, batches)
     found = list(_findings.in_dataset(loader.dataset, loader.num_workers))
-    with _trial.Streams(loader):
+    with _trial.Streams(loader), _trial.dataset_put_back(loader):
         try:
             for finding in run.findings():
                 found.append(finding)
         except Exception as error:
-            cause = f"Batch {run.count} raised {type(error).__name__}: {error}"
+            cause = f"After {run.count} batches, loading raised {type(error).__name__}: {error}"
             found.append(Finding("error", cause, "Fix that error first, and check again."))
     first_of_each = {finding.kind: finding for finding in reversed(found)}
     report = Report(tuple(reversed(first_of_each.values())), run.count, "\n".join(run.shapes))
@@ -70,47 +72,54 @@ class _Run:
         self._loader = loader
         self._limit = limit
         self._is_stream = isinstance(loader.dataset, IterableDataset)
+        by_default = loader.collate_fn in (default_collate, numpy_collate)
+        self._review = _findings.Review(by_default, loader.num_workers, self._is_stream)
         self.count = 0
         self.shapes: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
-        loader = self._loader
-        trial = _trial.copy_of(loader, share_samplers=True)
-        probe = Probe(loader)
-        vars(trial).update(collate_fn=probe.collate, worker_init_fn=probe.start_worker)
-        by_default = loader.collate_fn in (default_collate, numpy_collate)
-        review = _findings.Review(by_default, loader.num_workers, self._is_stream)
-        # Not a subclass's own __iter__, which would not expect the probe's wrapping.
-        results = DataLoader.__iter__(trial)
-        try:
+        with self._probed() as results:
             for result in itertools.islice(results, self._limit):
-                self.shapes[1:] = [_describe(self.count, result["batch"])]
-                yield from review.batch(
-                    self.count, result["batch"], pickle.loads(result["evidence"])
-                )
-                self.count += 1
-            yield from review.across_workers()
-            yield from self._compare_length(trial, has_more=next(results, None) is not None)
-        finally:
-            getattr(results, "_shutdown_workers", lambda: None)()
-
-    def _compare_length(self, trial: DataLoader[Any], has_more: bool) -> Iterator[Finding]:
+                yield from self._look_at(self.count, result)
+            has_more = next(results, None) is not None
+        yield from self._review.across_workers()
+        if self.count == 0:
+            yield _findings.no_batches()
         try:
-            promised = len(trial)
+            promised = len(_trial.copy_of(self._loader, share_samplers=True))
         except (TypeError, NotImplementedError):
             return
         count, is_exact = self.count + has_more, not has_more
-        fresh = _trial.copy_of(self._loader)
-        if (
-            has_more
-            and not self._is_stream
-            and fresh is not None
-            and promised < _MOST_BATCHES_COUNTED
-        ):
-            count = sum(1 for _ in itertools.islice(_compat.index_sampler(fresh), promised + 1))
-            is_exact = count <= promised
-        if count > promised or (is_exact and count < promised):
+        fresh = None if self._is_stream else _trial.copy_of(self._loader)
+        if has_more and fresh is not None and promised < _MOST_BATCHES_COUNTED:
+            # The last batch is the one most often blamed, so go there without loading the rest.
+            tasks = itertools.islice(_compat.index_sampler(fresh), promised + 1)
+            ((count, last),) = deque(enumerate(tasks, 1), maxlen=1) or [(0, None)]
+            if is_exact := 0 < count <= promised:
+                with self._probed([last]) as results:
+                    yield from self._look_at(count - 1, next(results))
+        is_wrong = count > promised or (is_exact and count < promised)
+        if is_wrong and not _trial.has_own_iter(self._loader):
             yield _findings.wrong_count(count, promised, is_exact)
+
+    @contextlib.contextmanager
+    def _probed(self, tasks: list[Any] | None = None) -> Iterator[Iterator[Any]]:
+        trial, probe = _trial.copy_of(self._loader, share_samplers=True), Probe(self._loader)
+        vars(trial).update(collate_fn=probe.collate, worker_init_fn=probe.start_worker)
+        if tasks:
+            name = "sampler" if trial.batch_sampler is None else "batch_sampler"
+            vars(trial).update({name: tasks, "num_workers": min(trial.num_workers, 1)})
+        # Not a subclass's own __iter__, which would not expect the probe's wrapping.
+        results = DataLoader.__iter__(trial)
+        try:
+            yield results
+        finally:
+            getattr(results, "_shutdown_workers", lambda: None)()
+
+    def _look_at(self, number: int, result: dict[str, Any]) -> Iterator[Finding]:
+        self.shapes[1:] = [_describe(number, result["batch"])]
+        self.count += 1
+        return self._review.batch(number, result["batch"], pickle.loads(result["evidence"]))
 
 
 def _describe(number: int, batch: Any) -> str:

@@ -30,8 +30,13 @@ def size(count: float) -> str:
     return f"{count:.1f} GiB"
 
 
-def fields(value: Any, path: str, depth: int = 32) -> Iterator[tuple[str, Any]]:
-    """Yields each leaf with the expression that reaches it, such as `batch['image'][0]`."""
+def fields(
+    value: Any, path: str, depth: int = 32, objects: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Yields each leaf with the expression that reaches it, such as `batch['image'][0]`.
+
+    With `objects`, the attributes of any instance are fields too.
+    """
     children: list[tuple[str, Any]] | None = None
     if isinstance(value, Mapping):
         children = [(f"[{key!r}]", child) for key, child in value.items()]
@@ -41,11 +46,13 @@ def fields(value: Any, path: str, depth: int = 32) -> Iterator[tuple[str, Any]]:
         children = [(f"[{position}]", child) for position, child in enumerate(value)]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    elif objects and not hasattr(value, "dtype") and not callable(value):
+        children = [(f".{name}", child) for name, child in getattr(value, "__dict__", {}).items()]
     if not children or depth == 0:
         yield path, value
         return
     for step, child in children:
-        yield from fields(child, path + step, depth - 1)
+        yield from fields(child, path + step, depth - 1, objects)
 
 
 def unequal_shapes(samples: Any, indices: Any) -> str | None:

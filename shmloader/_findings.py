@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ def in_dataset(dataset: Any, num_workers: int) -> Iterator[Finding]:
     for path, value in _attributes.reachable(dataset, "dataset"):
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             yield on_accelerator(path, str(value.device))
-        elif type(value) in _CONTAINERS and not any(path.startswith(f"{p}[") for p in copied):
+        elif _holds_objects(value) and not any(path.startswith(f"{p}[") for p in copied):
             copied[path] = _object_bytes(value)
     if num_workers and (total := sum(copied.values())) >= _LEAST_COPIED_BYTES:
         yield Finding(
@@ -48,8 +48,16 @@ def in_dataset(dataset: Any, num_workers: int) -> Iterator[Finding]:
         )
 
 
+def _holds_objects(value: Any) -> bool:
+    return issubclass(type(value), _CONTAINERS) or (
+        type(value) is np.ndarray and value.dtype.hasobject
+    )
+
+
 def _object_bytes(value: Any, depth: int = 3) -> int:
     """An estimate of the memory whose reference counts a full read writes to."""
+    if type(value) is np.ndarray and value.dtype.hasobject:
+        value = value.ravel().tolist()
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return 128  # Its data lies elsewhere, and is only read.
     if type(value) is int and -5 <= value <= 256:
@@ -81,6 +89,14 @@ def wrong_count(count: int, promised: int, is_exact: bool = True) -> Finding:
         f"{promised}.",
         "Correct __len__ of the sampler or dataset. With an iterable dataset, each worker ends "
         "on a short batch of its own, so do not rely on len(loader).",
+    )
+
+
+def no_batches() -> Finding:
+    return Finding(
+        "empty_batch",
+        "The loader gives no batch at all.",
+        "Look for an empty dataset, or drop_last=True with fewer samples than batch_size.",
     )
 
 
@@ -137,7 +153,7 @@ class Review:
                     yield Finding(
                         "changing_field",
                         f"{path} is {then} in batch {first} and {now} in batch {number}.",
-                        "Give the field one dtype in the dataset, and tell squeeze() its dimension.",
+                        "Give the field one dtype, and tell squeeze() its dimension.",
                     )
 
     def across_workers(self) -> Iterator[Finding]:
@@ -166,7 +182,12 @@ class Review:
             first, *others = map(Counter, columns) if in_any_order else columns
             return len(set(first)) > 1 and all(other == first for other in others)
 
-        if alike([[tuple(sample.values()) for sample in run] for run in runs], in_any_order=True):
+        wholes = [[tuple(sample.values()) for sample in run] for run in runs]
+        are_distinct = all(len(set(run)) == length for run in wholes)
+        if (are_distinct or not self._may_shard) and alike(wholes, in_any_order=True):
+            return True
+        # Each has its own shuffle. Draws from a small set would repeat within a worker too.
+        if are_distinct and not self._may_shard and len(set(wholes[0]) & set(wholes[1])) >= 5:
             return True
         # Augmentation changes some fields, and the others tell. But shards may have equal labels.
         return (
@@ -183,7 +204,7 @@ def _is_empty(batch: Any) -> bool:
     def has_no_rows(leaf: Any) -> bool:
         if isinstance(leaf, (torch.Tensor, np.ndarray)):
             return leaf.ndim > 0 and leaf.shape[0] == 0
-        return leaf is None or (isinstance(leaf, Sized) and len(leaf) == 0)
+        return leaf is None or (isinstance(leaf, (list, tuple, Mapping)) and len(leaf) == 0)
 
     return all(has_no_rows(leaf) for _, leaf in _fields.fields(batch, ""))
 
@@ -196,7 +217,7 @@ def _differences(number: int, batch: Sample, samples: list[Sample]) -> Iterator[
             own = sample.get(path)
             if not isinstance(own, np.ndarray) or own.shape != row.shape:
                 continue
-            inexact = row.dtype.kind in "fc"
+            inexact = row.dtype.kind in "fcmM"
             if not np.array_equal(row, own.astype(row.dtype) if inexact else own, inexact):
                 yield Finding(
                     "wrong_batch",

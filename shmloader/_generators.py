@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import pickle
+import json
 import random
 from typing import Any
 
@@ -16,33 +16,43 @@ _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Gener
 GLOBAL: tuple[Any, ...] = (random, np.random, torch.default_generator)
 
 
-def owned_by(root: Any, path: str) -> dict[str, Any]:
-    return {
-        where: value
-        for where, value in _attributes.reachable(root, path)
-        if issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
-    }
+def is_generator(value: Any) -> bool:
+    return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def is_global(generator: Any) -> bool:
+    hidden = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+    return any(generator is each for each in (*hidden, torch.default_generator))
+
+
+def used_by(root: Any, path: str) -> dict[str, Any]:
+    found = _attributes.reachable(root, path, through_code=True)
+    return {where: value for where, value in found if is_generator(value)}
 
 
 def get_state(generator: Any) -> bytes:
+    """Saved loader states hold these, so they are stable, and loading one runs no code."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return pickle.dumps(generator.getstate())
-    return pickle.dumps(generator.get_state(legacy=False))
+        state = generator.bit_generator.state
+    elif hasattr(generator, "getstate"):
+        state = generator.getstate()
+    else:
+        state = generator.get_state(legacy=False)
+    return json.dumps(state, default=lambda array: array.tolist()).encode()
 
 
 def set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = pickle.loads(state)
+        generator.bit_generator.state = json.loads(state)
     elif hasattr(generator, "setstate"):
-        generator.setstate(pickle.loads(state))
+        version, words, gauss = json.loads(state)
+        generator.setstate((version, tuple(words), gauss))
     else:
-        generator.set_state(pickle.loads(state))
+        generator.set_state(json.loads(state))
 
 
 def upcoming_bytes(generator: Any, state: bytes, count: int) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import UserDict
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -32,33 +33,32 @@ class InlineIterator(_compat.BaseIterator):
         job = Job(
             self._dataset, self._is_stream, self._auto_collation, self._collate_fn, self._drop_last
         )
-        with self._seeded(-1):
+        with self._loading(BatchInfo(self._start.epoch, 0, None, None), seed_index=-1):
             self._fetcher = Fetcher(job, self._start, job.collate_fn)
         for batch_index, indices in self._pass.replays(0):
             with contextlib.suppress(Exception):  # The loop had this error before the resume.
                 self._load(batch_index, indices, self._pass.param(batch_index))
 
     @contextlib.contextmanager
-    def _seeded(self, batch_index: int) -> Iterator[None]:
-        if self._start.seed_key is None:
-            yield
-            return
-        with _seeding.preserved_streams():
-            # Seeding the devices too would disturb the model's dropout.
-            _seeding.seed_batch((*self._start.seed_key, batch_index), devices=False)
-            yield
-
-    def _load(self, batch_index: int, indices: Any, param: Any) -> Any:
-        start = self._start
-        visible = None if self._is_stream else indices
-        token = _batch_info.in_context.set(BatchInfo(start.epoch, batch_index, visible, param))
+    def _loading(self, info: BatchInfo, seed_index: int) -> Iterator[None]:
+        token, key = _batch_info.in_context.set(info), self._start.seed_key
         try:
-            if start.seed_key is None:
-                return self._fetcher.fetch(indices)
-            with self._seeded(batch_index):
-                return self._fetcher.fetch(indices)
+            if key is None:
+                yield
+                return
+            with _seeding.preserved_streams():
+                # Seeding the devices too would disturb the model's dropout.
+                _seeding.seed_batch((*key, seed_index), devices=False)
+                yield
         finally:
             _batch_info.in_context.reset(token)
+
+    def _load(self, batch_index: int, indices: Any, param: Any) -> Any:
+        info = BatchInfo(
+            self._start.epoch, batch_index, None if self._is_stream else indices, param
+        )
+        with self._loading(info, batch_index):
+            return self._fetcher.fetch(indices)
 
     def _next_data(self) -> Any:
         asked_at = perf_counter()
@@ -71,7 +71,9 @@ class InlineIterator(_compat.BaseIterator):
         if self._is_stream:
             batch_index = current.next_in_stream(0)
         try:
-            batch = self._load(batch_index, indices, current.param(batch_index))
+            param = current.param(batch_index)
+            loading_at = perf_counter()
+            batch = self._load(batch_index, indices, param)
         except StopIteration:
             if self._is_stream:
                 current.stream_ended(0, copy.deepcopy(self._fetcher.snapshot(finished=True)))
@@ -82,13 +84,15 @@ class InlineIterator(_compat.BaseIterator):
             raise
         snapshot = self._fetcher.snapshot()
         current.delivered(batch_index, 0, snapshot and copy.deepcopy(snapshot))
-        self._record(asked_at, batch_index, indices, batch)
+        self._record(asked_at, loading_at, batch_index, indices, batch)
         return self._pin(batch) if self._pin_memory else batch
 
-    def _record(self, asked_at: float, batch_index: int, indices: Any, batch: Any) -> None:
+    def _record(
+        self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any
+    ) -> None:
         meter, collate_s = self._meter, self._fetcher.collate.seconds
         meter.count(asked_at, 0, _count_bytes(batch))
-        seconds = meter.last_at - asked_at
+        seconds = meter.last_at - loading_at
         fetch_total, collate_total, *_ = meter.times[0]
         meter.times[0] = fetch_total + seconds - collate_s, collate_total + collate_s, 0.0, 0.0
         if seconds > meter.slow_s:
@@ -102,6 +106,8 @@ def _count_bytes(value: Any, depth: int = 4) -> int:
         return int(value.numel() * value.element_size()) if value.layout is torch.strided else 0
     if cls is np.ndarray:
         return int(value.nbytes)
+    if isinstance(value, UserDict):
+        value = vars(value).get("data")
     if not depth or not isinstance(value, (dict, list, tuple)):
         return 0
     children = dict.values(value) if isinstance(value, dict) else value

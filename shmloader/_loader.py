@@ -94,7 +94,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Sets the epoch of the passes that follow, here and in samplers that have `set_epoch`."""
         _options.require_int("epoch", epoch, least=0)
-        self._given_epoch = int(epoch)
+        self._shmloader_epoch = int(epoch)
         for sampler in _passes.sampler_chain(self):
             if callable(set_epoch := getattr(sampler, "set_epoch", None)):
                 set_epoch(epoch)

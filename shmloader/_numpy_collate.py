@@ -67,7 +67,13 @@ def _stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 def _numbers(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     if isinstance(samples[0], (str, bytes)):  # np.str_ is a NumPy scalar too.
         return samples
-    return np.array(samples, np.float64 if type(samples[0]) is float else None)
+    numbers = np.array(samples)
+    if isinstance(samples[0], np.generic):
+        return numbers
+    lost_digits = numbers.dtype.kind == "f" and all(isinstance(each, int) for each in samples)
+    if lost_digits or numbers.dtype.kind not in "biufc":
+        raise ValueError(f"numpy_collate has no numeric dtype for {_fields.short(samples)}")
+    return numbers
 
 
 _FUNCTIONS: dict[Any, Any] = {

@@ -30,10 +30,10 @@ def sampler_epoch(loader: DataLoader[Any]) -> int | None:
 
 
 def next_epoch(loader: DataLoader[Any]) -> int:
-    given: int | None = getattr(loader, "_given_epoch", None)
+    given: int | None = getattr(loader, "_shmloader_epoch", None)
     if given is None:
         given = sampler_epoch(loader)
-    return getattr(loader, "_pass_count", 0) if given is None else given
+    return getattr(loader, "_shmloader_passes", 0) if given is None else given
 
 
 class Pass:
@@ -45,8 +45,8 @@ class Pass:
         self, loader: DataLoader[Any], indices: Iterator[Any], seed: int, rank: int, epoch: int
     ) -> None:
         options = Options.of(loader)
-        count = getattr(loader, "_pass_count", 0)
-        loader._pass_count = count + 1
+        count = getattr(loader, "_shmloader_passes", 0)
+        loader._shmloader_passes = count + 1
         self.epoch = epoch
         self.max_worker_restarts = options.max_worker_restarts
         self.is_seeded = options.batch_seed is not None
@@ -59,7 +59,9 @@ class Pass:
         self._lanes = max(loader.num_workers, 1)
         self._sent = [0] * self._lanes
         # Pairs of a batch index and what the sampler gave.
-        self.tasks: Iterator[tuple[int, Any]] = enumerate(indices, getattr(loader, "_skipped", 0))
+        self.tasks: Iterator[tuple[int, Any]] = enumerate(
+            indices, getattr(loader, "_shmloader_skipped", 0)
+        )
 
     def start(self, worker: int) -> Start:
         return Start(self.epoch, self._seed_key)
@@ -72,7 +74,10 @@ class Pass:
     def param(self, batch_index: int) -> Any:
         if self._param_fn is None:
             return None
-        return self._param_fn(_seeding.param_generator((*self._param_key, batch_index)))
+        try:
+            return self._param_fn(_seeding.param_generator((*self._param_key, batch_index)))
+        except StopIteration as error:  # It would end the epoch in silence.
+            raise RuntimeError("batch_param_fn raised StopIteration") from error
 
     def replays(self, worker: int) -> Iterator[tuple[int, Any]]:
         """Tasks that `worker` must run again, and discard, to reach where it was."""
@@ -90,12 +95,12 @@ class Pass:
 
 def seed_source(loader: DataLoader[Any]) -> DataLoader[Any]:
     """What stock's base class draws its seeds from: a StatefulDataLoader has a stand-in."""
-    upcoming = getattr(loader, "_upcoming_pass", None)
+    upcoming = getattr(loader, "_shmloader_upcoming", None)
     return loader if upcoming is None else upcoming.stand_in
 
 
 def open_pass(loader: DataLoader[Any], indices: Iterator[Any], seed: int, rank: int) -> Pass:
-    if upcoming := getattr(loader, "_upcoming_pass", None):
+    if upcoming := getattr(loader, "_shmloader_upcoming", None):
         opened: Pass = upcoming.open(rank)
         return opened
     return Pass(loader, indices, seed, rank, next_epoch(loader))

@@ -1,8 +1,10 @@
-"""Changes another library's functions, whenever and however it is imported."""
+"""Changes another library's functions, whenever and however it is imported.
+
+`_startup/sitecustomize.py` runs this file by path, so it imports only the standard library.
+"""
 
 from __future__ import annotations
 
-import importlib.abc
 import importlib.util
 import sys
 import types
@@ -19,7 +21,7 @@ def when_imported(name: str, action: Callable[[types.ModuleType], None]) -> None
         sys.meta_path.insert(0, _Watcher(name, action))
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
+class _Watcher:
     def __init__(self, name: str, action: Callable[[types.ModuleType], None]) -> None:
         self._name = name
         self._action = action
@@ -27,7 +29,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or spec.loader is None:
             return spec

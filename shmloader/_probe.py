@@ -35,7 +35,7 @@ class Evidence:
 def copy_leaves(value: Any) -> Sample:
     """Numbers and tensors become ndarrays. Leaves that are neither these nor text are left out."""
     copies: Sample = {}
-    for path, leaf in _fields.fields(value, ""):
+    for path, leaf in _fields.fields(value, "", depth=5, objects=True):
         if isinstance(leaf, (str, bytes)):
             copies[path] = leaf
         elif isinstance(leaf, torch.Tensor):
@@ -62,26 +62,33 @@ class Probe:
         self._batched = loader.batch_sampler is not None
         self._dataset = None if loader.num_workers else loader.dataset
         self._worker = 0
-        self._may_shard = self._init_fn is not None
+        self._may_shard = False
         self._generators: dict[str, tuple[Any, bytes]] = {}
         self._last: tuple[Any, Sample] | None = None
 
     def start_worker(self, worker: int) -> None:
-        if self._init_fn is not None:
-            self._init_fn(worker)
         info = get_worker_info()
         assert info is not None
         self._worker, self._dataset = worker, info.dataset
-        self._note_generators()
         _compat.watch_worker_info(self._note_read)
+        if self._init_fn is not None:
+            before = dict(getattr(self._dataset, "__dict__", {}))
+            self._init_fn(worker)
+            after = getattr(self._dataset, "__dict__", {})
+            self._may_shard |= any(after[name] is not before.get(name) for name in after)
+        self._note_generators()
 
     def _note_read(self, name: str) -> None:
-        self._may_shard |= name == "id"
+        self._may_shard |= name in ("id", "dataset")
+
+    def _find_generators(self) -> dict[str, Any]:
+        found = _generators.used_by(self._dataset, "dataset")
+        return found | _generators.used_by(self._collate_fn, "collate_fn")
 
     def _note_generators(self) -> None:
         self._generators = {
             path: (generator, _generators.get_state(generator))
-            for path, generator in _generators.owned_by(self._dataset, "dataset").items()
+            for path, generator in self._find_generators().items()
         }
 
     def collate(self, samples: Any) -> dict[str, Any]:
@@ -126,6 +133,10 @@ class Probe:
         if isinstance(self._dataset, IterableDataset) and self._last is None:
             self._note_generators()
         streams = {}
+        if self._last is None and get_worker_info() is not None:
+            for path, generator in self._find_generators().items():
+                if path not in self._generators:  # The first sample made it.
+                    streams[path] = _generators.get_state(generator)
         for path, (generator, start) in self._generators.items():
             if (now := _generators.get_state(generator)) != start:
                 # It is still on its first stream, unless the dataset has seeded it since.

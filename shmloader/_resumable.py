@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from . import _snapshots
 from ._passes import Pass
 from ._protocol import Start
-from ._samplers import SamplerRun, Samplers
+from ._sampler_run import SamplerRun
+from ._samplers import Samplers
 
 Record = dict[str, Any]
 Snapshots = list[dict[str, Any] | None]  # Of each worker's copy of the dataset.
@@ -51,7 +52,7 @@ class ResumablePass(Pass):
         super().__init__(loader, iter(()), record["seed"], rank, record["epoch"])
         self._record: Record = {k: list(v) if isinstance(v, list) else v for k, v in record.items()}
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._skipped: int = getattr(loader, "_skipped", 0)
+        self._skipped: int = getattr(loader, "_shmloader_skipped", 0)
         self._to_load = [loaded_state is not None] * self._lanes
         # Until the loop takes something from this pass, another iter() starts from the same state.
         self.unused_state = loaded_state

@@ -1,65 +1,41 @@
-"""`python -m shmloader run`: an unchanged script, with `install()` in effect."""
+"""`python -m shmloader run`: an unchanged program, with `install()` in effect."""
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
-import pkgutil
-import runpy
+import subprocess
 import sys
-import types
-from importlib.machinery import SourceFileLoader
-from multiprocessing import spawn, util
-from typing import Any
+from multiprocessing import util
+from pathlib import Path
+from typing import NoReturn
 
 from . import _home, _stats
 from ._install import install
 
 
-def run(target: str, arguments: list[str], is_module: bool, stats: bool) -> None:
-    """Afterwards `__main__` is the script, as under `python`: exit handlers may still need it."""
-    _set_up(stats)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
-    sys.argv = [target, *arguments]
-    run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
-    if is_module:
-        run_as_main(target)
-        return
-    is_folder = pkgutil.get_importer(target) is not None  # Or a zip file.
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(target))
-    if is_folder:
-        sys.path.insert(0, os.path.abspath(target))
-        run_as_main("__main__", alter_argv=False)
-        return
-    path = os.path.abspath(target)
-    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    with io.open_code(path) as file:
-        code = compile(file.read(), path, "exec", dont_inherit=True)
-    exec(code, vars(main))
+def run(arguments: list[str], stats: bool) -> NoReturn:
+    """Becomes `python ARGUMENTS`, with the interpreter's options that this process was given."""
+    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if module == "shmloader":  # Its -m may end a group, as in -um.
+        options[-1] = options[-1].removesuffix("m")
+    command = [sys.executable, *(option for option in options if option != "-"), *arguments]
+    path = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH", "")]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "SHMLOADER_RUN_PREFIX": sys.prefix,
+        "SHMLOADER_RUN_STATS": "1" * stats,
+    }
+    if sys.platform == "win32":  # Its exec does not keep the process.
+        sys.exit(subprocess.call(command, env=environment))
+    os.execve(sys.executable, command, environment)
 
 
-def _set_up(stats: bool) -> None:
-    """Also in the processes that the script spawns, such as the ranks of `mp.spawn`."""
+def set_up() -> None:
+    """In each process of the program, once it has imported torch."""
     install()
-    if stats:
+    if os.environ.get("SHMLOADER_RUN_STATS"):
         _home.observers.append(_print_at_exit)
-    prepare = spawn.get_preparation_data
-
-    def prepare_with_set_up(name: str) -> dict[str, Any]:
-        return {**prepare(name), "shmloader": _SetUp(stats)}
-
-    spawn.get_preparation_data = prepare_with_set_up
-
-
-class _SetUp:
-    def __init__(self, stats: bool) -> None:
-        self._stats = stats
-
-    def __reduce__(self) -> Any:
-        return _set_up, (self._stats,)
 
 
 def _print_at_exit(home: _home.Home) -> None:

@@ -44,7 +44,7 @@ def open_iterator(loader: DataLoader[Any]) -> Any:
     needs = [name for name, value in options._asdict().items() if value is not None]
     if not options.max_worker_restarts:
         needs.remove("max_worker_restarts")
-    if hasattr(loader, "_upcoming_pass"):
+    if hasattr(loader, "_shmloader_upcoming"):
         needs.append("StatefulDataLoader")
     if needs:
         raise RuntimeError(

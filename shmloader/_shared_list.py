@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import array
+import io
 import operator
 import pickle
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import context
 from typing import Any, TypeVar, overload
 
 import cloudpickle
+import torch
 
 from ._arena import Arena
 from ._native import AVAILABLE
@@ -17,6 +20,7 @@ from ._native import AVAILABLE
 _T = TypeVar("_T")
 
 _OFFSET_BYTES = 8
+_LEAST_SHARED_BYTES = 64 * 1024  # Less is not worth a descriptor.
 
 
 class SharedList(Sequence[_T]):
@@ -29,16 +33,18 @@ class SharedList(Sequence[_T]):
     __module__ = "shmloader"
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
+        # The script's own classes stay beside the pickles: a spawned worker may not import them.
+        self._classes: list[type] = []
         data, ends = bytearray(), array.array("q", [0])
         for position, item in enumerate(items):
-            data += _pickle(item, position)
+            data += _pickle(item, position, self._classes)
             ends.append(len(data))
         self._store(len(ends) - 1, memoryview(ends).cast("B"), data)
 
     def _store(self, length: int, *parts: Any) -> None:
         """The layout is `length + 1` offsets, and then the pickles that they point to."""
         size = sum(map(len, parts))
-        arena = Arena.create(size) if AVAILABLE else None
+        arena = Arena.create(size) if AVAILABLE and size >= _LEAST_SHARED_BYTES else None
         memory = arena.memory if arena else memoryview(bytearray(size))
         start = 0
         for part in parts:
@@ -68,7 +74,8 @@ class SharedList(Sequence[_T]):
         if not 0 <= index < self._length:
             raise IndexError("SharedList index out of range")
         offsets = self._offsets
-        return pickle.loads(self._data[offsets[index] : offsets[index + 1]])
+        pickled = self._data[offsets[index] : offsets[index + 1]]
+        return _Unpickler(pickled, self._classes).load() if self._classes else pickle.loads(pickled)
 
     def __iter__(self) -> Iterator[_T]:
         return map(self.__getitem__, range(self._length))
@@ -91,12 +98,43 @@ class SharedList(Sequence[_T]):
             self._store(self._length, memory)
 
 
-def _pickle(item: object, position: int) -> bytes:
-    try:
+def _pickle(item: object, position: int, classes: list[type]) -> bytes:
+    if type(item) in (str, bytes, int, float):
         return pickle.dumps(item, protocol=4)
-    except Exception:
-        try:
-            by_value: bytes = cloudpickle.dumps(item, protocol=4)
-        except Exception as error:
-            raise TypeError(f"SharedList cannot pickle item {position}: {error}") from error
-        return by_value
+    try:
+        _Pickler(file := io.BytesIO(), classes).dump(item)
+    except Exception as error:
+        raise TypeError(f"SharedList cannot pickle item {position}: {error}") from error
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, classes: list[type]) -> None:
+        super().__init__(file, protocol=4)
+        self._classes = classes
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__ == "__main__":
+            if obj not in self._classes:
+                self._classes.append(obj)
+            return _script_class, (self._classes.index(obj),)
+        if isinstance(obj, (type, types.FunctionType)) and "<" in obj.__qualname__:
+            return pickle.loads, (cloudpickle.dumps(obj),)  # It is local, or a lambda.
+        is_dense = type(obj) is torch.Tensor and obj.layout is torch.strided and obj.is_leaf
+        if is_dense and obj.untyped_storage().nbytes() > obj.nbytes:  # A view takes all of it.
+            return obj.detach().clone().requires_grad_(obj.requires_grad).__reduce_ex__(4)
+        return NotImplemented
+
+
+def _script_class(position: int) -> type:
+    raise pickle.UnpicklingError("only a SharedList can read its items")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: memoryview, classes: list[type]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._classes = classes
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._classes.__getitem__ if found is _script_class else found

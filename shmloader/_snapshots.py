@@ -15,6 +15,10 @@ def is_stateful(obj: object) -> bool:
     return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def is_hugging_face(obj: object) -> bool:
+    return type(obj).__module__ == "datasets.iterable_dataset" and is_stateful(obj)
+
+
 def load(obj: Any, state: Any) -> None:
     obj.load_state_dict(copy.deepcopy(state))
 
@@ -72,7 +76,7 @@ def _forget_resume_point(dataset: Any) -> None:
     if id(dataset) in _restored:
         _restored.remove(id(dataset))
         for _, part in _attributes.reachable(dataset, ""):
-            if type(part).__module__ == "datasets.iterable_dataset" and is_stateful(part):
+            if is_hugging_face(part):
                 part.load_state_dict(None)
 
 

@@ -9,8 +9,6 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from . import _generators
 
 FORMAT = "shmloader"
@@ -69,13 +67,10 @@ def _without_users_parts(value: Any) -> Any:
     return list(map(_without_users_parts, value)) if isinstance(value, (list, tuple)) else value
 
 
-def dump_generator(generator: torch.Generator | None) -> str | None:
+def dump_generator(generator: Any) -> str:
     """Text, because loading a checkpoint may move a tensor to another device."""
-    return (
-        None if generator is None else base64.b64encode(_generators.get_state(generator)).decode()
-    )
+    return base64.b64encode(_generators.get_state(generator)).decode()
 
 
-def load_generator(generator: torch.Generator | None, text: str | None) -> None:
-    if generator is not None and text is not None:
-        _generators.set_state(generator, base64.b64decode(text))
+def load_generator(generator: Any, text: str) -> None:
+    _generators.set_state(generator, base64.b64decode(text))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from . import _compat, _options, _passes, _state_format
+from . import _compat, _lightning, _options, _passes, _state_format
 from ._loader import DataLoader
 from ._resumable import Record, ResumablePass, Snapshots, count_delivered, new_record
 from ._samplers import Samplers
@@ -35,7 +33,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     _own_generator: torch.Generator | None = None
     _loaded: dict[str, Any] | None = None  # A state that no pass has taken up yet.
     _latest: ResumablePass | None = None
-    _upcoming_pass: _Upcoming | None = None  # Inside __iter__.
+    _shmloader_upcoming: _Upcoming | None = None  # Inside __iter__.
 
     # Lightning keeps only the options that are in this signature or in torch's.
     def __init__(
@@ -60,15 +58,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
             **kwargs,
         )
         self.snapshot_every_n_steps = snapshot_every_n_steps
+        _lightning.hook()
 
     def __iter__(self) -> Any:
         if self._latest and self._latest.unused_state:
             self._take_up(self._latest.unused_state)
-        self._upcoming_pass = _Upcoming(self)
+        self._shmloader_upcoming = _Upcoming(self)
         try:
             return super().__iter__()
         finally:
-            self._upcoming_pass = None
+            self._shmloader_upcoming = None
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
@@ -78,17 +77,13 @@ class StatefulDataLoader(DataLoader[_T_co]):
         record = latest.record() if latest and not latest.finished else None
         at_rest = latest is None or latest.run.exhausted
         epochs = record["sampler_epochs"] if record else samplers.epochs()
-        if record and _lightning_is_saving() and count_delivered(record) >= _length(self):
-            # It stops counting at len(loader) and never sees the end, so it would train on an
-            # empty rest as its next epoch. And it opens that epoch before it sets the samplers'.
-            record, epochs = None, [epoch if epoch is None else epoch + 1 for epoch in epochs]
         return _state_format.seal(
             {
                 "shape": self._shape(),
                 "num_workers": int(self.num_workers),
-                "pass_count": getattr(self, "_pass_count", 0),
+                "pass_count": getattr(self, "_shmloader_passes", 0),
                 "last_epoch": latest and latest.epoch,
-                "given_epoch": getattr(self, "_given_epoch", None),
+                "given_epoch": getattr(self, "_shmloader_epoch", None),
                 "generator": _state_format.dump_generator(self._seeding_generator()),
                 "sampler_epochs": epochs,
                 "sampler_generators": samplers.generators(),
@@ -103,7 +98,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         state = _state_format.unseal(state_dict)
         self._require_fit(state)
         self._take_up(state)
-        vars(self)["_given_epoch"] = state["given_epoch"]
+        vars(self)["_shmloader_epoch"] = state["given_epoch"]
         Samplers(self).set_epochs(state["sampler_epochs"])
 
     def _take_up(self, state: dict[str, Any]) -> None:
@@ -116,8 +111,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
             self._own_generator = generator
         self._loaded, self._latest = state, None
         # A pass that is continued is counted again when it starts.
-        self._pass_count = state["pass_count"] - (state["pass"] is not None)
+        self._shmloader_passes = state["pass_count"] - (state["pass"] is not None)
         Samplers(self).set_generators(state["sampler_generators"])
+
+    def _skip_saved_pass(self) -> None:
+        """Makes the loaded state one from after the end of its epoch."""
+        state = self._loaded
+        if state and state["pass"]:
+            lasting = self.persistent_workers or not self.num_workers
+            snapshots = _from_earlier_pass(state["snapshots"]) if lasting else []
+            self._take_up({**state, "pass": None, "snapshots": snapshots})
 
     def _shape(self) -> dict[str, Any]:
         """What a state must agree on with the loader that continues it."""
@@ -138,6 +141,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "batch size": inherited("batch_size"),
             "drop_last": bool(inherited("drop_last")),
             "number of replicas": inherited("num_replicas"),
+            "number of skipped batches": getattr(self, "_shmloader_skipped", 0),
             "shuffle": bool(samplers.shuffling),
             "samplers with a state": [at for at, has in enumerate(samplers.layout()) if has],
         }
@@ -186,13 +190,6 @@ def _length(loader: DataLoader[Any]) -> float:
         return math.inf
 
 
-def _lightning_is_saving() -> bool:
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    return any(name.endswith(".utilities.combined_loader") for name in modules)
-
-
 def _draw_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
@@ -204,19 +201,28 @@ def _from_earlier_pass(snapshots: Snapshots) -> Snapshots:
     ]
 
 
+def _warn_if_unfinished(loader: DataLoader[Any], record: Record, epoch: int) -> None:
+    if (delivered := count_delivered(record)) < _length(loader):
+        warnings.warn(
+            f"The state was saved after {delivered} batches of epoch {record['epoch']}, but the "
+            f"epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
+            stacklevel=4,
+        )
+
+
 class _Upcoming:
     """Decides what the next pass is, before its iterator exists."""
 
     def __init__(self, loader: StatefulDataLoader[Any]) -> None:
         self._loader = loader
+        epoch = _passes.next_epoch(loader)
+        if (record := loader._loaded and loader._loaded["pass"]) and epoch > record["epoch"]:
+            _warn_if_unfinished(loader, record, epoch)
+            loader._skip_saved_pass()
+            record = None
         state, samplers = loader._loaded, Samplers(loader)
         self._snapshots = state["snapshots"] if state else loader._lasting_snapshots()
         lanes = max(loader.num_workers, 1)
-        record: Record | None = state and state["pass"]
-        epoch = _passes.next_epoch(loader)
-        if record and epoch > record["epoch"]:
-            self._abandon(record, epoch)
-            record = None
         if record:
             samplers.set_epochs(record["sampler_epochs"])
             if len(record["counts"]) != lanes:
@@ -227,18 +233,6 @@ class _Upcoming:
             record = new_record(_draw_seed(loader._seeding_generator()), epoch, samplers, lanes)
         self._record = record
         self.stand_in: Any = _StandIn(loader, record["seed"])
-
-    def _abandon(self, record: Record, epoch: int) -> None:
-        loader = self._loader
-        loader._pass_count += 1
-        lasting = loader.persistent_workers or not loader.num_workers
-        self._snapshots = _from_earlier_pass(self._snapshots) if lasting else []
-        if (delivered := count_delivered(record)) < _length(loader):
-            warnings.warn(
-                f"The state was saved after {delivered} batches of epoch {record['epoch']}, but "
-                f"the epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
-                stacklevel=4,
-            )
 
     def open(self, rank: int) -> ResumablePass:
         loader = self._loader

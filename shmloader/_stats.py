@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import statistics
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from . import _codec, _fields
 from ._home import Home
@@ -64,6 +65,11 @@ class Stats:
             return "Too few batches to judge. Iterate the loader first."
         if self.wait_s <= _NEGLIGIBLE_WAIT * self.elapsed_s:
             return "The loop is the bottleneck. The loader keeps up, so speed up the training step."
+        if max(w.fetch_s + w.collate_s + w.handoff_s for w in self.workers) < self.wait_s / 4:
+            return (
+                "The sampler, or other work that next() does in this process, is the bottleneck. "
+                "Speed up the sampler and batch_param_fn, or use fewer and larger batches."
+            )
         if (straggler := self._straggler()) is not None:
             return (
                 f"Worker {straggler} is a straggler. Look at the slowest batches' indices; with "
@@ -97,7 +103,7 @@ class Stats:
             return None
         slowest = max(pace, key=pace.__getitem__)
         seconds = pace.pop(slowest)
-        return slowest if seconds > _STRAGGLER_RATIO * statistics.median(pace.values()) else None
+        return slowest if seconds > _STRAGGLER_RATIO * np.median([*pace.values()]) else None
 
     def __str__(self) -> str:
         lines = [

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from . import _fields, _trial
+from . import _fields, _passes, _trial
+from ._stateful import StatefulDataLoader
 
 _HOW_TO_PASS = (
     "Pass output_signature to to_tf_dataset: a tf.TensorSpec for each field, with None for each "
@@ -32,6 +33,7 @@ def to_tf_dataset(loader: DataLoader[Any], output_signature: Any = None) -> Any:
     if isinstance(output_signature, str) and output_signature != "dynamic":
         raise ValueError(f"output_signature is {output_signature!r}. {_HOW_TO_PASS}")
     epochs = _Epochs(loader)
+    resumes = (_loaded_state(loader) or {}).get("pass")  # Its first epoch is shorter.
     inferred = output_signature is None or isinstance(output_signature, str)
     if inferred:
         first = _restructure(epochs.peek(), _to_array)
@@ -47,9 +49,10 @@ def to_tf_dataset(loader: DataLoader[Any], output_signature: Any = None) -> Any:
             yield arrays
 
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
-    # A stream's len() is an estimate: each worker may add a short batch.
-    if not isinstance(loader.dataset, IterableDataset) or loader.num_workers <= 1:
-        with contextlib.suppress(TypeError):
+    # A stream's len() is an estimate, since each worker may add a short batch.
+    is_estimate = isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1
+    if not is_estimate and not resumes:
+        with contextlib.suppress(TypeError, NotImplementedError):
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
     return dataset
 
@@ -63,14 +66,19 @@ class _Epochs:
 
     def peek(self) -> Any:
         loader = self._loader
-        trial = None if isinstance(loader.dataset, IterableDataset) else _trial.copy_of(loader)
-        with _trial.Streams(loader) as streams:
+        copies = not isinstance(loader.dataset, IterableDataset) and not _trial.has_own_iter(loader)
+        trial = _trial.copy_of(loader) if copies else None
+        put_back = contextlib.nullcontext() if trial is None else _trial.dataset_put_back(loader)
+        with _trial.Streams(loader) as streams, put_back:
             batches = iter(loader if trial is None else trial)
             first = list(itertools.islice(batches, 1))
+        settings = self._settings()
         if not first:
             raise ValueError(f"The loader has no batch to infer a signature from. {_HOW_TO_PASS}")
 
         def go_on() -> Iterator[Any]:
+            if self._settings() != settings:
+                return iter(loader)
             streams.redo()
             return itertools.chain(first, batches)
 
@@ -78,9 +86,19 @@ class _Epochs:
         self._begun = go_on if trial is None else None
         return first[0]
 
+    def _settings(self) -> tuple[Any, ...]:
+        """If these change, the epoch that was begun is not the one that the user wants."""
+        loader = self._loader
+        epochs = _passes.next_epoch(loader), getattr(loader.dataset, "epoch", None)
+        return *epochs, _loaded_state(loader) is None
+
     def open(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
         return begun() if begun else iter(self._loader)
+
+
+def _loaded_state(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    return loader._loaded if isinstance(loader, StatefulDataLoader) else None
 
 
 def _restructure(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -89,15 +107,23 @@ def _restructure(value: Any, convert: Callable[[Any], Any]) -> Any:
         return {key: _restructure(child, convert) for key, child in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_restructure(child, convert) for child in value))
-    # Collation leaves a field of strings as a list. That is one column, and not a structure.
-    if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (str, bytes))):
+    # A list of strings or numbers is one column, and not a structure.
+    is_column = (
+        isinstance(value, (list, tuple))
+        and value
+        and (
+            all(isinstance(item, (str, bytes)) for item in value)
+            or (isinstance(value, list) and all(isinstance(item, (int, float)) for item in value))
+        )
+    )
+    if isinstance(value, (list, tuple)) and not is_column:
         return tuple(_restructure(child, convert) for child in value)
     return convert(value)
 
 
 def _to_array(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
-        return np.asarray(leaf)
+        return leaf if type(leaf).__module__.startswith("tensorflow.") else np.asarray(leaf)
     if leaf.dtype is torch.bfloat16:
         import tensorflow as tf
 
@@ -115,6 +141,8 @@ def _infer(batch: Any, open_dimensions: int | None) -> Any:
             raise TypeError(f"{path} holds Python objects, which TensorFlow cannot take")
 
     def spec(array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"A {type(array).__name__} needs its spec. {_HOW_TO_PASS}")
         count = array.ndim if open_dimensions is None else min(open_dimensions, array.ndim)
         dtype = tf.string if array.dtype.kind in "OSU" else array.dtype
         return tf.TensorSpec([None] * count + list(array.shape[count:]), dtype)

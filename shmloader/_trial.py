@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from . import _attributes, _generators
+from . import _attributes, _generators, _snapshots
 
 _ADVANCED_BY_A_PASS = ("sampler", "batch_sampler", "generator", "_own_generator")
 
@@ -31,11 +33,40 @@ def copy_of(loader: DataLoader[Any], share_samplers: bool = False) -> Any:
     return trial
 
 
+def has_own_iter(loader: DataLoader[Any]) -> bool:
+    """Whether a subclass's `__iter__` may do more than ours and torch's."""
+    return type(loader).__iter__.__module__.partition(".")[0] not in ("torch", "shmloader")
+
+
+@contextlib.contextmanager
+def dataset_put_back(loader: DataLoader[Any]) -> Iterator[None]:
+    """Without workers, a trial runs the loader's own dataset, which may count or keep its place."""
+    dataset: Any = None if loader.num_workers else loader.dataset
+    attributes = getattr(dataset, "__dict__", {})
+    before = dict(attributes)
+    keeps_place = _snapshots.is_stateful(dataset) and not _snapshots.is_hugging_face(dataset)
+    state = copy.deepcopy(dataset.state_dict()) if keeps_place else None
+    try:
+        yield
+    finally:
+        attributes.clear()
+        attributes.update(before)
+        if keeps_place and _differs(dataset.state_dict(), state):
+            dataset.load_state_dict(state)
+
+
+def _differs(state: Any, other: Any) -> bool:
+    try:
+        return bool(state != other)
+    except (ValueError, RuntimeError):  # It holds arrays.
+        return True
+
+
 class Streams:
     """Puts back the global generators, and those that a loader and its dataset hold."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        owned = _generators.owned_by(loader, "loader")
+        owned = _generators.used_by(loader, "loader")
         self._generators = [*_generators.GLOBAL, *owned.values()]
 
     def _states(self) -> list[bytes]:

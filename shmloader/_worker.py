@@ -114,9 +114,12 @@ class _Worker:
             if self._is_stream and self._start.seed_key is not None:
                 _seeding.seed_batch((*self._start.seed_key, -1 - self._id), devices=False)
             collate_fn = functools.partial(native.call_allocating_in_ring, self._job.collate_fn)
+            _batch_info.in_worker.info = BatchInfo(self._start.epoch, self._id, None, None)
             self._fetcher = Fetcher(self._job, self._start, collate_fn)
         except Exception as error:
             self._pass_failure = Failure.capture(error, self._where)
+        finally:
+            _batch_info.in_worker.info = None
 
     def _answer(self, task_id: int, body: bytes) -> None:
         started = perf_counter()

@@ -88,6 +88,22 @@ def test_an_error_in_the_parameter_function_comes_at_its_batch():
     assert list(batches) == [2]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_parameter_function_cannot_end_the_epoch(workers):
+    with pytest.raises(RuntimeError, match="batch_param_fn"):
+        list(DataLoader(range(3), num_workers=workers, batch_param_fn=lambda _: next(iter(()))))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_knows_the_epoch_as_it_starts(workers):
+    class Epoch(IterableDataset):
+        def __iter__(self):
+            return iter([get_batch_info().epoch])
+
+    loader = DataLoader(Epoch(), None, num_workers=workers)
+    assert [*loader, *loader] == [0, 1]
+
+
 def seeded(batch_seed=5, **options):
     order = torch.randperm(30, generator=torch.Generator().manual_seed(0)).tolist()
     loader = DataLoader(

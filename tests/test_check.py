@@ -1,4 +1,5 @@
 import random
+import types
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 import shmloader
 from support.compare import assert_same, random_streams, seed_everything
-from support.datasets import Computed, Sharded, draws, identity
+from support.datasets import Computed, Counting, Sharded, draws, identity
 
 MASK = torch.ones(4)
 
@@ -80,6 +81,7 @@ HEALTHY = {
         Computed(9, lambda i: (torch.ones(i + 1), torch.ones(0, 4))),
         {"collate_fn": identity},
     ),
+    "empty text": (Computed(9, lambda _: ""), {}),
     "unbatched": (Computed(9, draws), {"batch_size": None}),
     "numpy": (Computed(9, draws), {"collate_fn": shmloader.numpy_collate}),
     "seeded generator": (
@@ -171,6 +173,53 @@ def test_a_large_list_is_estimated_and_a_shared_list_is_not(kinds, capsys):
     assert kinds(data.Subset(shmloader.SharedList(paths), range(8))) == []
 
 
+def test_the_last_batch_is_looked_at_however_far_it_is(kinds):
+    def squeezing(samples):
+        return data.default_collate(samples).squeeze()
+
+    assert kinds(range(401), collate_fn=squeezing) == ["changing_field"]
+
+
+def test_no_batch_at_all(kinds):
+    assert kinds(range(3), drop_last=True) == ["empty_batch"]
+
+
+def test_a_repeated_stream_with_its_own_shuffles_or_an_init_function(kinds):
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(200).tolist())
+
+    assert kinds(Shuffled()) == ["repeated_stream"]
+    assert kinds(Unsharded(draws), worker_init_fn=random.seed) == ["repeated_stream"]
+
+
+MODULES_RNG = np.random.default_rng(0)
+
+
+class Lazy(Computed):
+    def __getitem__(self, index):
+        return vars(self).setdefault("rng", random.Random(0)).random()
+
+
+def test_a_generator_in_a_module_a_closure_or_made_on_first_use(kinds):
+    rng = random.Random(0)
+    for load in (lambda _: MODULES_RNG.random(), lambda _: rng.random()):
+        assert kinds(Computed(16, load)) == ["shared_generator"]
+    assert kinds(Lazy(16, None)) == ["shared_generator"]
+
+
+def test_a_reused_buffer_inside_an_object(kinds):
+    buffer = torch.zeros(3)
+    dataset = Computed(16, lambda index: types.SimpleNamespace(x=buffer.fill_(index)))
+    assert kinds(dataset, collate_fn=len) == ["reused_buffer"]
+
+
+def test_a_stream_keeps_its_place():
+    loader = shmloader.DataLoader(Counting(99, identity), None)
+    shmloader.check(loader)
+    assert next(iter(loader)) == 0
+
+
 def test_an_error_is_a_finding(kinds):
     assert kinds(Computed(8, lambda index: 1 // (index - 5))) == ["error"]
 
@@ -195,7 +244,7 @@ def test_it_leaves_no_trace(cls, options):
         for batch in (batch for _ in range(2) for batch in loader):
             seen.append((batch, random_streams()))
             if checked:
-                assert shmloader.check(loader, 2).batches == 2
+                assert shmloader.check(loader, 2).batches == 3
         return seen
 
     assert_same(epochs(True), epochs(False))

@@ -2,11 +2,12 @@ import sys
 
 import pytest
 
-from support.processes import run
+from support.processes import environment, run
 
 CLI = [sys.executable, "-m", "shmloader"]
 TRAIN = """\
-import sys
+import os, subprocess, sys
+os.environ["OMP_NUM_THREADS"] = "1"
 import torch
 from support.datasets import Computed
 from support.proof import in_our_worker
@@ -15,7 +16,10 @@ def train(rank=None):
     print(*torch.utils.data.DataLoader(Computed(2, in_our_worker), None, num_workers=1))
 
 if __name__ == "__main__":
-    print(sys.argv, sys.path[0], __file__, sys.modules["__main__"].train is train)
+    print(sys.argv, sys.path, __file__, torch.get_num_threads())
+    print(sys.modules["__main__"].train is train)
+    if "--again" in sys.argv:
+        sys.exit(subprocess.call([sys.executable, __file__]))
     torch.multiprocessing.spawn(train) if "--spawn" in sys.argv else train()
     sys.exit(7)
 """
@@ -34,6 +38,7 @@ def folder(tmp_path):
         ["project/train.py", "--stats", "-m", "--", "-h", "a b"],
         ["-m", "project.train", "--lr", "1"],
         ["project/train.py", "--spawn"],
+        ["project/train.py", "--again"],
     ],
 )
 def test_run_changes_only_the_pool(folder, words):
@@ -47,6 +52,15 @@ def test_run_with_stats_prints_each_loaders_table(folder):
     stderr = run([*CLI, "run", "--stats", "project/train.py"], code=7, cwd=folder).stderr
     assert "DataLoader of Computed\nEpoch 0: 2 batches" in stderr
     assert stderr.count("Verdict:") == 1
+
+
+def test_run_keeps_interpreter_options_and_the_environments_sitecustomize(folder):
+    (folder / "sitecustomize.py").write_text("MARK = 'mine'")
+    source = "import shmloader, sitecustomize, sys; print(sitecustomize.MARK, sys.flags.optimize)"
+    (folder / "show.py").write_text(source)
+    path = f"{folder}:{environment()['PYTHONPATH']}"
+    command = [sys.executable, "-Om", "shmloader", "run", "show.py"]
+    assert run(command, cwd=folder, PYTHONPATH=path).stdout == "mine 1\n"
 
 
 def test_run_names_a_missing_script():

@@ -25,7 +25,7 @@ def uses_our_pool(cls=DataLoader):
 
 def test_install_is_idempotent_reaches_subclasses_and_can_be_undone():
     class Subclass(DataLoader):
-        batch_seed = "an attribute of its own"
+        batch_seed = _skipped = _pass_count = "an attribute of its own"
 
     earlier = DataLoader(Computed(1, in_our_worker), None, num_workers=1)
     assert not uses_our_pool()

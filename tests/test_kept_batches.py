@@ -172,7 +172,8 @@ def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transpo
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         def load(index):
-            return [torch.full((LARGE if index % 100 == 0 else 8,), index * 12 + k) for k in range(12)]
+            size = LARGE if index % 100 == 0 else 8
+            return [torch.full((size,), index * 12 + k) for k in range(12)]
         names = set(os.listdir("/dev/shm"))
         kept = []
         for batch in DataLoader(Computed(20_000, load), num_workers=4):
@@ -185,7 +186,7 @@ def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transpo
                 assert mappings() < early[1] + 300
                 assert set(os.listdir("/dev/shm")) <= names
         for index, batch in enumerate(kept):
-            assert all(torch.equal(got[0], want) for got, want in zip(batch, load(index), strict=True))
+            assert torch.equal(torch.cat(batch), torch.stack(load(index)))
         print(len(kept))
     """
     assert run(script(tmp_path, source)).stdout == "20000\n"

@@ -56,7 +56,8 @@ def test_no_temporary_folder_is_needed(tmp_path, method):
         import tempfile
         tempfile.tempdir = "/proc/nowhere"
         if __name__ == "__main__":
-            loader = DataLoader(Computed(8, filled), 2, num_workers=2, multiprocessing_context="{method}")
+            loader = DataLoader(Computed(8, filled), 2, num_workers=2,
+                                multiprocessing_context="{method}")
             print(sum(is_filled(batch, n) for n, batch in enumerate(loader)))
     """
     assert run(script(tmp_path, source), TMPDIR="/proc/nowhere").stdout == "4\n"

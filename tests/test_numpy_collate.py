@@ -37,6 +37,12 @@ def test_numpys_own_dtypes_are_kept(dtype):
     assert_same(numpy_collate(list(rows)), rows)
 
 
+@pytest.mark.parametrize("numbers", [[1.0, None], [1, "a"], [-1, 2**63]])
+def test_numbers_are_not_changed_in_silence(numbers):
+    with pytest.raises(ValueError, match="no numeric dtype"):
+        numpy_collate(numbers)
+
+
 def test_a_dtype_that_numpy_lacks_names_its_field():
     samples = [{"ok": 1, "logits": [torch.zeros(2, dtype=torch.bfloat16)]}] * 2
     with pytest.raises(TypeError, match=r"sample\['logits'\]\[0\].*bfloat16"):

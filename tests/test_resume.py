@@ -8,6 +8,7 @@ import random
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,32 +17,11 @@ from torch.utils import data
 
 from shmloader import StatefulDataLoader, get_batch_info
 from support.compare import assert_same, random_streams, seed_everything
-from support.datasets import Computed, Sharded, draws, identity
+from support.datasets import Computed, Counting, Sharded, draws, identity
 from support.processes import run, script
 
 FIXTURE = Path(__file__).with_name("fixtures") / "state-1.json"
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict", "error:The sampler gives")
-
-
-class Counting(data.IterableDataset):
-    """Knows its place, and rewinds at its end."""
-
-    def __init__(self, length, function):
-        self.length, self.function, self.place = length, function, 0
-
-    def __iter__(self):
-        info = data.get_worker_info()
-        share = range(info.id, self.length, info.num_workers) if info else range(self.length)
-        while self.place < len(share):
-            self.place += 1
-            yield self.function(share[self.place - 1])
-        self.place = 0
-
-    def state_dict(self):
-        return {"place": self.place}
-
-    def load_state_dict(self, state):
-        self.place = state["place"]
 
 
 class Cursor:
@@ -97,6 +77,26 @@ class Shuffling(data.Sampler):
         self.state = state
 
 
+class Twice(data.Sampler):
+    def __init__(self, rng):
+        self.halves, self.rng = [data.RandomSampler(range(5)) for _ in range(2)], rng
+
+    def __iter__(self):
+        for half in self.halves:
+            yield from (index + int(self.rng.random() * 6) for index in half)
+
+
+class KnowsOnlyItsRound(data.Sampler):
+    def __iter__(self):
+        return iter(range(11))
+
+    def state_dict(self):
+        return {"round": 0}
+
+    def load_state_dict(self, state):
+        assert state == {"round": 0}
+
+
 def described(index):
     info = get_batch_info()
     return draws(index), info.epoch, info.batch_index, info.param
@@ -117,6 +117,15 @@ KINDS = {
     ),
     "stateful sampler": lambda f: (Computed(11, f), {"sampler": Shuffling(11)}),
     "stateful sampler iterator": lambda f: (Computed(11, f), {"sampler": WithCursor(11)}),
+    "NumPy generator": lambda f: (
+        Computed(11, f),
+        {"sampler": Twice(np.random.default_rng(random.getrandbits(9)))},
+    ),
+    "Python generator": lambda f: (
+        Computed(11, f),
+        {"sampler": Twice(random.Random(random.random()))},
+    ),
+    "state without a place": lambda f: (Computed(11, f), {"sampler": KnowsOnlyItsRound()}),
     "stream": lambda f: (Sharded(11, f), {}),
     "stateful stream": lambda f: (Counting(11, f), {}),
     "stateful stream iterator": lambda f: (WithCursor(5), {}),
@@ -137,7 +146,7 @@ def steps(loader, epochs):
 
 
 @pytest.mark.timeout(400)
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(
     kind=st.sampled_from(list(KINDS)),
     workers=st.sampled_from([0, 0, 1, 3]),

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shmloader import DataLoader, SharedList
 from support.datasets import Computed
-from support.processes import descriptors, region_of
+from support.processes import descriptors, region_of, run, script
 
 items = st.recursive(st.none() | st.text() | st.integers() | st.binary(), st.lists, max_leaves=4)
 
@@ -44,12 +45,32 @@ def test_an_item_that_cannot_be_pickled_is_named():
 
 def test_copies_are_self_contained_and_nothing_is_left():
     before = descriptors()
-    shared = SharedList(["a", 2])
+    shared = SharedList(["a" * 99_999, 2])
     pickled, copied = pickle.dumps(shared), copy.deepcopy(shared)
     del shared
-    assert list(copied) == list(pickle.loads(pickled)) == ["a", 2]
+    assert list(copied) == list(pickle.loads(pickled)) == ["a" * 99_999, 2]
     del copied
     assert descriptors() == before
+
+
+def test_a_view_costs_the_view_and_a_short_list_no_descriptor():
+    before, rows = descriptors(), torch.rand(20, 1000)[:, :10]
+    shared = SharedList(rows)
+    assert torch.equal(torch.stack(list(shared)), rows)
+    assert len(pickle.dumps(shared)) < 20_000
+    assert descriptors() == before
+
+
+def test_items_of_a_class_that_a_spawned_worker_cannot_import(tmp_path):
+    source = """
+        if __name__ == "__main__":
+            class Row:
+                pass
+            rows = shmloader.SharedList([Row()])
+            (row,) = DataLoader(rows, None, num_workers=1, multiprocessing_context="spawn")
+            assert type(row) is type(rows[0]) is Row
+    """
+    run(script(tmp_path, source))
 
 
 def located(shared):
@@ -63,7 +84,7 @@ class Locating(Computed):
 
 @pytest.mark.parametrize("stock", [False, True])
 def test_workers_read_the_one_copy(any_workers, stock):
-    shared = SharedList(["a", "b"])
+    shared = SharedList(["a", "b", bytes(1 << 20)])
     cls = DataLoader.__mro__[stock]
     batches = cls(Locating(2, shared), collate_fn=tuple, **any_workers)
     assert [row for (row,) in batches] == [(item, located(shared)) for item in "ab"]

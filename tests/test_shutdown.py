@@ -93,7 +93,8 @@ def test_ctrl_c_gives_one_interrupt_and_a_usable_loader(tmp_path, persistent, sl
 def test_a_trainer_that_handles_sigterm_can_finish_its_step(tmp_path, method):
     source = f"""
         if __name__ == "__main__":
-            batches = iter(DataLoader(range(999), num_workers=2, multiprocessing_context="{method}"))
+            loader = DataLoader(range(999), num_workers=2, multiprocessing_context="{method}")
+            batches = iter(loader)
             asked = []
             signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
             print("ready", flush=True)

@@ -47,6 +47,8 @@ def test_the_slowest_batch_is_named(workers):
         ("fetch", 0, "__getitem__ is the bottleneck"),
         ("collate", 2, "Collate is the bottleneck"),
         ("collate", 0, "Collate is the bottleneck"),
+        ("sampler", 2, "The sampler"),
+        ("sampler", 0, "The sampler"),
         ("worker 1", 3, "Worker 1 is a straggler"),
     ],
 )
@@ -63,7 +65,10 @@ def test_the_verdict_names_the_slow_part(slow, workers, verdict):
         pause("collate")
         return default_collate(samples)
 
-    loader = DataLoader(Computed(18, load), num_workers=workers, collate_fn=collate)
+    sampler = (pause("sampler") or index for index in range(18))
+    loader = DataLoader(
+        Computed(18, load), sampler=sampler, num_workers=workers, collate_fn=collate
+    )
     for _ in loader:
         pause("loop")
     assert str(loader.stats()).splitlines()[-1].startswith(f"Verdict: {verdict}")

@@ -92,6 +92,13 @@ def test_resume_after_prepare(config, after):
     assert_same(*(list(itertools.islice(each, 14)) for each in (endless(twin), batches)))
 
 
+def test_the_epoch_advances_after_a_break_and_can_be_set():
+    loader = prepare(DataLoader(Computed(4, lambda _: get_batch_info().epoch)))
+    assert [int(next(iter(loader))) for _ in range(3)] == [0, 1, 2]
+    loader.set_epoch(0)
+    assert int(next(iter(loader))) == 0
+
+
 def table():
     rows = [example(index) for index in range(24)]
     columns = {"features": [x.tolist() for x, _ in rows], "labels": [y.tolist() for _, y in rows]}

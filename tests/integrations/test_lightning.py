@@ -87,20 +87,21 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize(("workers", "distributed"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize(
+    ("workers", "distributed", "limit"), [(0, False, 6), (2, False, 4), (2, True, 6)]
+)
 @pytest.mark.parametrize("when", SAVED)
-def test_resume_through_a_checkpoint(tmp_path, when, workers, distributed):
+def test_resume_through_a_checkpoint(tmp_path, when, workers, distributed, limit):
     def fit(seed, path=None):
         seed_everything(seed)
         sampler = torch.utils.data.DistributedSampler(regression(), 1, 0) if distributed else None
         loader = shmloader.StatefulDataLoader(
             regression(), 4, not distributed, sampler, num_workers=workers, batch_seed=1
         )
-        if path and when == "after the epoch":  # Lightning saves the state there, and ignores it.
-            (state,) = torch.load(path)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
-            loader.load_state_dict(state)
         saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **SAVED[when])
-        trainer = lightning.Trainer(max_epochs=3, callbacks=[saver], **QUIET)
+        trainer = lightning.Trainer(
+            max_epochs=3, limit_train_batches=limit, callbacks=[saver], **QUIET
+        )
         trainer.fit(model := Validated(), loader, ckpt_path=path)
         return model.seen
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 import torch
 
-from shmloader import DataLoader, numpy_collate, to_tf_dataset
+from shmloader import DataLoader, StatefulDataLoader, get_batch_info, numpy_collate, to_tf_dataset
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Sharded, draws, filled, is_filled
 from support.processes import run
@@ -89,6 +89,25 @@ def test_a_padded_dimension_says_how_to_pass_a_signature():
         list(to_tf_dataset(loader))
     for signature in ("dynamic", {"ids": tf.TensorSpec([1, None], tf.float32)}):
         assert [batch["ids"].shape[1] for batch in to_tf_dataset(loader, signature)] == [1, 2, 3]
+
+
+def test_a_list_of_numbers_is_one_column():
+    dataset = to_tf_dataset(DataLoader(range(3), 2, collate_fn=lambda rows: {"ids": rows}))
+    assert [batch["ids"].numpy().tolist() for batch in dataset] == [[0, 1], [2]]
+
+
+def test_an_epoch_that_is_set_later_counts_for_a_stream():
+    loader = DataLoader(Sharded(2, lambda _: get_batch_info().epoch))
+    dataset = to_tf_dataset(loader)
+    loader.set_epoch(5)
+    assert [int(batch[0]) for batch in dataset] == [5, 5]
+
+
+def test_a_resumed_loader_has_a_short_first_epoch():
+    next(iter(loader := StatefulDataLoader(range(3))))
+    loader.load_state_dict(loader.state_dict())
+    dataset = to_tf_dataset(loader)
+    assert [int(batch[0]) for _ in range(2) for batch in dataset] == [1, 2, 0, 1, 2]
 
 
 def test_aliased_arrays_stay_right_while_the_ring_turns_over():

@@ -19,7 +19,8 @@ TRAIN = """
             sampler.set_epoch(epoch)
             losses += fit(model, loader)
     load = lambda _: (torch.rand(1).item(), shmloader.get_batch_info().param)
-    (seeded,) = DataLoader(Computed(1, load), None, batch_seed=0, batch_param_fn=lambda rng: rng.random())
+    options = {"batch_seed": 0, "batch_param_fn": lambda rng: rng.random()}
+    (seeded,) = DataLoader(Computed(1, load), None, **options)
     with open(f"{sys.argv[1]}-{distributed.get_rank()}.json", "w") as file:
         json.dump([losses, *seeded], file)
     distributed.destroy_process_group()

@@ -56,3 +56,24 @@ def is_filled(batch, number, batch_size=2):
     """Whether `batch` is what a sequential loader over `filled` gives at this position."""
     want = torch.arange(number * batch_size, (number + 1) * batch_size, dtype=torch.float32)
     return bool((torch.as_tensor(batch).view(batch_size, -1) == want[:, None]).all())
+
+
+class Counting(IterableDataset):
+    """Knows its place, and rewinds at its end."""
+
+    def __init__(self, length, function):
+        self.length, self.function, self.place = length, function, 0
+
+    def __iter__(self):
+        info = get_worker_info()
+        share = range(info.id, self.length, info.num_workers) if info else range(self.length)
+        while self.place < len(share):
+            self.place += 1
+            yield self.function(share[self.place - 1])
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
