@@ -9,6 +9,8 @@
 namespace shmloader {
 namespace {
 
+constexpr uint64_t kMostGapBytes = 1 << 20;
+
 // From a tensor's first byte to its last. Its strides are never negative.
 uint64_t reach(const Leaf& leaf) {
   int64_t bytes = leaf.item_size;
@@ -160,7 +162,9 @@ Layout::Layout(const std::vector<Leaf>& leaves) : placements(leaves.size()) {
       place_alone(&leaf);
     }
   }
-  std::sort(tensors.begin(), tensors.end(), [](auto* a, auto* b) { return a->data < b->data; });
+  std::sort(tensors.begin(), tensors.end(), [](auto* a, auto* b) {
+    return std::pair(a->storage, a->data) < std::pair(b->storage, b->data);
+  });
 
   std::vector<const Leaf*> group;  // Tensors whose ranges of addresses intersect.
   for (size_t next = 0; next < tensors.size();) {
@@ -174,10 +178,14 @@ Layout::Layout(const std::vector<Leaf>& leaves) : placements(leaves.size()) {
       extent = std::max(extent, static_cast<uint64_t>(leaf.data - start) + reach(leaf));
       content += distinct_bytes(leaf);
       widest_item = std::max(widest_item, leaf.item_size);
-    } while (next < tensors.size() && tensors[next]->data < start + extent);
+    } while (next < tensors.size() && tensors[next]->storage == group[0]->storage &&
+             tensors[next]->data < start + extent);
 
-    // Sharing is always right. The exact test runs only where sharing would carry many gaps.
-    if (group.size() > 1 && (extent <= content + content / 4 || any_overlap(group))) {
+    // The exact test runs only where sharing would carry many gaps. Thin slices of a huge table
+    // part even if they overlap, or each batch would carry the table.
+    const bool affordable = extent <= 16 * content + kMostGapBytes;
+    if (group.size() > 1 &&
+        (extent <= content + content / 4 || (affordable && any_overlap(group)))) {
       const uint64_t padding = misalignment(start, widest_item);
       for (const Leaf* leaf : group) {
         placement(leaf) = {blocks.size(), padding + static_cast<uint64_t>(leaf->data - start)};

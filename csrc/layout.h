@@ -18,7 +18,8 @@ struct Leaf {
   int64_t item_size = 1;
   char* data = nullptr;
   Dims sizes;
-  Dims strides;  // In bytes.
+  Dims strides;           // In bytes.
+  uintptr_t storage = 0;  // Names a tensor's storage object. Two may lie over the same memory.
 
   uint64_t element_count() const;
   bool is_c_contiguous() const;
@@ -40,7 +41,7 @@ struct Placement {
   uint64_t offset;
 };
 
-// Tensors that overlap share a block. Every other leaf has its own, without gaps.
+// Tensors of one storage that overlap share a block. Every other leaf has its own, without gaps.
 struct Layout {
   explicit Layout(const std::vector<Leaf>& leaves);
 

@@ -110,6 +110,7 @@ Packed pack(PyObject* collector, PyObject* skeleton, RingWriter* ring) {
     if (kind == Leaf::kTensor) {
       owners[leaves.size()] = std::move(next_tensor->owner);
       leaves.push_back(std::move(next_tensor++->leaf));
+      leaves.back().storage = tensors::storage_id(object.get());
     } else {
       leaves.push_back((kind == Leaf::kArray ? arrays::describe : describe_bytes)(object.get()));
     }

@@ -20,6 +20,8 @@
 namespace shmloader {
 namespace {
 
+std::atomic<uint64_t> private_mappings{0};
+
 uint64_t soft_limit(int resource) {
   rlimit limit{};
   if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return UINT64_MAX;
@@ -36,6 +38,13 @@ bool posix_is_forced() {
   if (std::string(choice) == "posix") return true;
   throw std::invalid_argument(std::string("SHMLOADER_TRANSPORT must be 'posix' or unset, not '") +
                               choice + "'");
+}
+
+// If stderr were closed, shared memory could take its number, and a message would overwrite it.
+void fill_standard_descriptors() {
+  for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
 }
 
 Fd open_memfd() {
@@ -107,6 +116,7 @@ SharedFile SharedFile::create(uint64_t size) {
   if (const uint64_t limit = soft_limit(RLIMIT_FSIZE); size > limit) {
     throw Shortage(size, "`ulimit -f` caps shared memory files at " + in_mib(limit));
   }
+  fill_standard_descriptors();
   SharedFile file(posix_is_forced() ? Fd() : open_memfd());
   file.is_memfd_ = file.fd() >= 0;
   if (!file.is_memfd_) file.fd_ = open_unlinked_shm();
@@ -166,7 +176,12 @@ Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
   base_ = static_cast<char*>(base);
 }
 
-Mapping::~Mapping() { munmap(base_, span_.size); }
+Mapping::~Mapping() {
+  munmap(base_, span_.size);
+  private_mappings -= is_private_;
+}
+
+uint64_t Mapping::private_count() { return private_mappings; }
 
 void Mapping::prefault(Span span, bool written_before) const noexcept {
   // Read faults map many pages each, and leave shared memory writable all the same.
@@ -174,8 +189,11 @@ void Mapping::prefault(Span span, bool written_before) const noexcept {
 }
 
 bool Mapping::make_private(const SharedFile& file) noexcept {
-  return mmap(base_, span_.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-              file.fd(), static_cast<off_t>(span_.offset)) != MAP_FAILED;
+  is_private_ =
+      mmap(base_, span_.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+           file.fd(), static_cast<off_t>(span_.offset)) != MAP_FAILED;
+  private_mappings += is_private_;
+  return is_private_;
 }
 
 void Mapping::copy_pages(Span span) const noexcept {

@@ -93,6 +93,8 @@ class Mapping {
   void prefault(Span span, bool written_before) const noexcept;
   // Turns the mapping copy-on-write in one atomic step, keeping its address and contents.
   [[nodiscard]] bool make_private(const SharedFile& file) noexcept;
+  // How many mappings of this process make_private has been called on.
+  static uint64_t private_count();
   // After make_private: copies the pages of `span`, so that they stop following the file.
   void copy_pages(Span span) const noexcept;
   // After make_private: frees the copied pages of `span`.
@@ -102,6 +104,7 @@ class Mapping {
  private:
   char* base_;
   Span span_;
+  bool is_private_ = false;
 };
 
 }  // namespace shmloader

@@ -19,7 +19,10 @@ class RingReader final : public Ring {
   int fd() const { return file().fd(); }
   // Whether users may be given ring memory. Safe forks rest on Linux's copy-on-write and hole
   // punching, so the portable path copies every leaf out on arrival.
-  bool lends_spans() const { return lends_spans_; }
+  // So does a process in which kept batches pin many mappings, one from each fork that they met.
+  bool lends_spans() const {
+    return lends_spans_ && Mapping::private_count() < kMostPinnedMappings;
+  }
   Usage usage() const;
 
   // Offers all that is not leased to a new writer, which keeps about `depth` batches in flight.
@@ -36,6 +39,8 @@ class RingReader final : public Ring {
   void close();
 
  private:
+  static constexpr uint64_t kMostPinnedMappings = 256;
+
   void take_back(Span span) noexcept override;
   Extents cold_spans() const;
   void return_span(Span span, bool warm);

@@ -175,6 +175,11 @@ std::vector<Inspected> inspect(PyObject* sequence) {
   return found;
 }
 
+uintptr_t storage_id(PyObject* tensor) {
+  // torch keeps a storage's Python object for as long as the storage lives.
+  return reinterpret_cast<uintptr_t>(call_method(tensor, python.untyped_storage).get());
+}
+
 py::Ref make(const std::vector<Blueprint>& blueprints) {
   if (blueprints.empty()) return py::Ref(PyList_New(0));
   const Scoped scope(to_make, &blueprints);

@@ -42,4 +42,7 @@ Leaf byte_leaf(char* data, uint64_t size);
 // torch's number for a NumPy kind ('b', 'i', 'u', 'f', 'c') and size, or -1.
 int64_t dtype_for(char kind, int64_t item_size);
 
+// Equal for tensors of one storage, while they live.
+uintptr_t storage_id(PyObject* tensor);
+
 }  // namespace shmloader::tensors

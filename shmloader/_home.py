@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from time import perf_counter
 from typing import Any
 
 from ._meter import Meter
@@ -23,11 +24,11 @@ class Home:
         self.meter = Meter()
 
     def close(self) -> None:
-        iterators = list(self.iterators)
+        iterators, asked_at = list(self.iterators), perf_counter()
         for iterator in iterators:
             iterator._ask_to_stop()
         for iterator in iterators:
-            iterator._close()
+            iterator._close(asked_at)
         self.rings.close()
 
 

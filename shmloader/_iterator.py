@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from . import _compat, _passes
+from . import _compat, _passes, _signals
 from ._dispatch import Dispatcher
 from ._errors import WorkerDiedError
 from ._home import home_of
@@ -203,7 +203,7 @@ class PoolIterator(_compat.BaseIterator):
     def _end(self, ending: Callable[[], BaseException], grace_s: float = GRACE_S) -> None:
         if self._pool is None or self._pid != os.getpid():
             return
-        with self._lock:
+        with self._lock, _signals.interrupt_deferred():
             self._ending = self._ending or ending
             dispatcher, self._dispatcher = self._dispatcher, None
             try:
@@ -220,8 +220,8 @@ class PoolIterator(_compat.BaseIterator):
             for worker in pool.workers:
                 worker.port.request_stop()
 
-    def _close(self) -> None:
-        self._end(_CLOSED)
+    def _close(self, asked_at: float) -> None:
+        self._end(_CLOSED, grace_s=asked_at + GRACE_S - perf_counter())
 
     # Other libraries use these three, as they would on stock's iterator.
 

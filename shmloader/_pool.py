@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing import util
 from typing import Any
 
-from . import _limits, _process, _shipping
+from . import _limits, _process, _shipping, _signals
 from ._native import native
 from ._process import WorkerProcess
 from ._protocol import Job
@@ -54,7 +54,8 @@ class Pool:
 
     def replace(self, worker_id: int, base_seed: int) -> None:
         """The worker must be dead, and its results received."""
-        self._release(self.workers[worker_id])
+        with _signals.interrupt_deferred():
+            self._release(self.workers[worker_id])
         self._oom_kills = _limits.oom_kills()
         self._start(range(worker_id, worker_id + 1), base_seed)
 
@@ -65,10 +66,11 @@ class Pool:
         try:
             with contextlib.nullcontext(self._job) if forks else _shipping.ship(self._job) as job:
                 for worker_id in worker_ids:
-                    worker = self._connect()
-                    self.workers[worker_id : worker_id + 1] = [worker]
                     boot = functools.partial(Boot, worker_id, base_seed, self.pid, cgroup_limits)
-                    worker.start(self._context, job, boot)
+                    with _signals.interrupt_deferred():
+                        worker = self._connect()
+                        self.workers[worker_id : worker_id + 1] = [worker]
+                        worker.start(self._context, job, boot)
         except BaseException as error:
             self.stop(grace_s=0)
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
@@ -127,7 +129,7 @@ class Pool:
     def stop(self, grace_s: float = _process.GRACE_S) -> None:
         if self.pid != os.getpid():
             return
-        with self._stopping:
+        with _signals.interrupt_deferred(), self._stopping:
             if self.stopped:
                 return
             self.stopped = True

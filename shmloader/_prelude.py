@@ -18,6 +18,7 @@ def prepare(report_fd: int) -> None:
     """`report_fd` is the worker's end of the pipe that the consumer reads after a death."""
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     os.set_inheritable(report_fd, False)
+    os.write(report_fd, b"\n")  # Says that the signals are blocked.
 
     def report(*exception: Any) -> None:
         os.write(report_fd, "".join(traceback.format_exception(*exception)).encode()[-60_000:])

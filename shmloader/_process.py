@@ -13,13 +13,15 @@ import signal
 import socket
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from multiprocessing import forkserver, reduction, resource_tracker
+from collections.abc import Callable
+from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from . import _worker
+import psutil
+
+from . import _signals, _worker
 from ._arena import Descriptor
 from ._native import native
 from ._protocol import Job
@@ -28,6 +30,7 @@ from ._shipping import Shipment
 # How long a worker that is asked to stop has to finish its batch.
 GRACE_S = 1.0
 _STACK_WAIT_S = 0.3
+_UNKNOWN_EXIT = 255
 
 
 class _NameWithPrelude(str):
@@ -52,26 +55,22 @@ class _Prelude:
         return runpy.run_path, (path, {"report": report}, "shmloader-prelude")
 
 
-@contextlib.contextmanager
-def _early_signals_blocked(method: str) -> Iterator[None]:
-    """A child inherits the mask, and so misses a Ctrl-C that comes before its handlers."""
-    # These helpers would inherit the mask too, and starting the first one clears it.
-    if method != "fork":
-        resource_tracker.ensure_running()
-    if method == "forkserver":
-        forkserver.ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _worker.EARLY_SIGNALS)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _terminate(port: native.ConsumerPort, popen: Any) -> None:
     """A worker may sit out a SIGTERM to its group, but not one that is meant for it."""
     port.obey_sigterm()
     popen._send_signal(signal.SIGTERM)
+
+
+def _send_signal(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class WorkerProcess:
@@ -82,6 +81,8 @@ class WorkerProcess:
         self.tickets = 0
         self.closed = False
         self.process: BaseProcess | None = None
+        # A fork server reports its children's deaths. If it dies itself, all of them seem dead.
+        self._orphan: psutil.Process | None = None
         self._for_child = contextlib.ExitStack()
         self._own = contextlib.ExitStack()
         try:
@@ -106,7 +107,7 @@ class WorkerProcess:
 
     def start(self, context: Any, job: Job | Shipment, boot: Callable[..., _worker.Boot]) -> None:
         method = context.get_start_method()
-        with self._for_child, _early_signals_blocked(method):
+        with self._for_child, _signals.blocked_for_child(method):
             ring = self._until_started(os.dup(self.ring.fileno()))
             arguments = boot(link=self._link, ring=ring, bell=self._bell, stack=self._stack), job
             process = context.Process(target=_worker.main, args=arguments, daemon=True)
@@ -119,10 +120,18 @@ class WorkerProcess:
             process.name = name
             popen = process._popen
             popen.terminate = functools.partial(_terminate, self.port, weakref.proxy(popen))
+            if method == "forkserver":
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._orphan = psutil.Process(process.pid)
+                    popen._send_signal = functools.partial(_send_signal, self._orphan)
+        if method == "forkserver":
+            wait_readable([self._stack_fd], 1.0)  # Its child does not inherit our signal mask.
 
     def is_alive(self) -> bool:
-        if self.process is None or self.process.exitcode is not None:
+        if self.process is None:
             return False
+        if (code := self.process.exitcode) is not None:
+            return code == _UNKNOWN_EXIT and self._orphan is not None and _runs(self._orphan)
         try:
             os.kill(self.process.pid or 0, 0)  # With SIGCHLD ignored there is never an exit code.
         except (ProcessLookupError, PermissionError):
@@ -133,7 +142,7 @@ class WorkerProcess:
         """Where the worker is now, or what it wrote as it crashed."""
         if self.process is not None and self.is_alive():
             self._read_stack_pipe()
-            os.kill(self.process.pid or 0, _worker.STACK_SIGNAL)
+            os.kill(self.process.pid or 0, _signals.STACK)
             wait_readable([self._stack_fd], _STACK_WAIT_S)
             time.sleep(0.05)  # It comes in many small writes.
         return self._read_stack_pipe().partition("\nExtension modules:")[0].strip()

@@ -8,6 +8,8 @@ import functools
 import gc
 import os
 import signal
+import sys
+import traceback
 import warnings
 from dataclasses import dataclass
 from time import perf_counter
@@ -15,7 +17,7 @@ from typing import Any
 
 import torch
 
-from . import _batch_info, _codec, _collate, _compat, _fields, _seeding
+from . import _batch_info, _codec, _collate, _compat, _fields, _seeding, _signals
 from ._arena import Descriptor
 from ._batch_info import BatchInfo
 from ._errors import Failure
@@ -23,11 +25,6 @@ from ._fetch import Fetcher
 from ._native import native
 from ._protocol import BATCH, BEGIN, END, ERROR, FETCH, Job, Start
 from ._shipping import Shipment
-
-# Blocked from before the worker exists until it has its handlers.
-EARLY_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# Asks for the stack. Nothing dies of it, and schedulers use SIGUSR1 and SIGUSR2 themselves.
-STACK_SIGNAL = signal.SIGURG
 
 
 @dataclass(frozen=True)
@@ -44,10 +41,23 @@ class Boot:
 
 def main(boot: Boot, job: Job | Shipment) -> None:
     port = _take_over_process(boot)
-    worker = _Worker(port, boot, job)
-    with contextlib.suppress(KeyboardInterrupt):  # The dataset may have its own SIGINT handler.
+    try:
+        worker = _Worker(port, boot, job)
         while task := port.next_task():
             worker.handle(*task)
+    except BaseException as error:
+        _exit_at_once(error, boot.stack.fd)
+
+
+def _exit_at_once(error: BaseException, stack_fd: int) -> None:
+    """An ordinary exit would wait for the dataset's threads, and the consumer for the exit."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    try:
+        os.write(stack_fd, "".join(traceback.format_exception(error)).encode(errors="replace"))
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
 def _take_over_process(boot: Boot) -> native.WorkerPort:
@@ -61,8 +71,8 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
     port = native.WorkerPort(boot.link.fd, boot.ring.fd, boot.bell.fd, boot.consumer_pid)
     native.watch_cgroups(*boot.cgroup_limits)
     faulthandler.enable(boot.stack.fd)
-    faulthandler.register(STACK_SIGNAL, boot.stack.fd, chain=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, EARLY_SIGNALS)
+    faulthandler.register(_signals.STACK, boot.stack.fd, chain=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals.EARLY)
     _compat.name_thread("pt_data_worker")
     torch.set_num_threads(1)
     _batch_info.in_context.set(None)

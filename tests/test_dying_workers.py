@@ -19,12 +19,18 @@ def segfault_here():
     ctypes.string_at(0)
 
 
+def exit_with_a_thread():
+    threading.Thread(target=time.sleep, args=(600,)).start()
+    sys.exit(4)
+
+
 DEATHS = {
     "killed by signal.*SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "killed by signal.*SIGSEGV.*segfault_here": segfault_here,
     "killed by signal.*SIGABRT": os.abort,
     "exit code 3": lambda: os._exit(3),
     "exit code 0": sys.exit,
+    "exit code 4.*exit_with_a_thread": exit_with_a_thread,
 }
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from shmloader import DataLoader
 from support.datasets import LARGE, Computed, filled, is_filled
-from support.processes import region_of, run, script
+from support.processes import mappings, region_of, run, script
 
 ALIASES = {
     "itself": lambda batch: batch,
@@ -190,6 +190,13 @@ def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transpo
         print(len(kept))
     """
     assert run(script(tmp_path, source)).stdout == "20000\n"
+
+
+def test_keeping_batches_over_many_epochs_takes_a_bounded_number_of_mappings():
+    loader, before = DataLoader(Computed(16, filled), 2, num_workers=8), mappings()
+    epochs = [list(loader) for _ in range(70)]
+    assert mappings() < before + 400
+    assert all(is_filled(batch, n) for epoch in epochs for n, batch in enumerate(epoch))
 
 
 def test_keeping_the_labels_holds_no_images():

@@ -105,6 +105,16 @@ def test_running_out_of_descriptors_at_any_point(tmp_path, method):
     assert run(script(tmp_path, source)).stdout == "4\n"
 
 
+def test_a_closed_stderr_does_not_become_a_ring(tmp_path):
+    source = """
+        os.close(2)
+        noisy = lambda index: os.write(2, b"x" * 9999) and filled(index)
+        loader = DataLoader(Computed(40, noisy), 2, num_workers=2)
+        print(sum(is_filled(batch, n) for n, batch in enumerate(loader)))
+    """
+    assert run(script(tmp_path, source)).stdout == "20\n"
+
+
 @pytest.fixture
 def cgroup():
     """Makes a command run in a new cgroup, below ours, with 700 MiB and no swap."""

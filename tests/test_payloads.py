@@ -66,7 +66,7 @@ PAYLOADS = {
     "broadcast": lambda n: np.broadcast_to(array(n)[0], (n, n)),
     "array dtypes": lambda n: [
         array(n, dtype)
-        for dtype in (">i4", "M8[s]", "m8[ms]", "U7", "S3", object, "f2", "?", "c16")
+        for dtype in (">i4", "M8[s]", "m8[ms]", "U7", "S3", object, "f4", "?", "c16")
     ],
     "structured": lambda n: [array(n, "i2,>f8"), array(n, "i2,f8")["f1"], array(n, "i2,O")],
     "array classes": lambda n: [
@@ -145,6 +145,22 @@ def test_identity_and_overlap_are_as_in_stock(side):
         assert not got[2].any()
         assert not got[3].any()
         assert got[5].all()
+
+
+@pytest.mark.parametrize("side", [4, 256])
+def test_tensors_made_from_one_array_are_independent_as_in_stock(side):
+    dataset = Computed(1, lambda _: (np.stack([array(side)]),) * 2)
+    for cls in (DataLoader, torch.utils.data.DataLoader):
+        ((inputs, targets),) = cls(dataset, None, num_workers=1)
+        inputs.zero_()
+        assert targets.any()
+
+
+def test_thin_overlapping_slices_of_a_huge_table_cost_the_slices():
+    table = grid(2048)
+    got = send(lambda: [table[:, 5:9], table[:, 6:10]])
+    assert_same(got, [table[:, 5:9], table[:, 6:10]])
+    assert [view.untyped_storage().nbytes() for view in got] == [2048 * 16] * 2
 
 
 def test_a_small_view_of_a_huge_storage_costs_the_view():

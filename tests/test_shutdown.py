@@ -16,6 +16,7 @@ from support.processes import (
     is_running,
     mappings,
     pids_of,
+    run,
     script,
     shared_file_bytes,
     started,
@@ -89,7 +90,7 @@ def test_ctrl_c_gives_one_interrupt_and_a_usable_loader(tmp_path, persistent, sl
         assert consumer.communicate(timeout=20) == ("", "")
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_trainer_that_handles_sigterm_can_finish_its_step(tmp_path, method):
     source = f"""
         if __name__ == "__main__":
@@ -103,13 +104,44 @@ def test_a_trainer_that_handles_sigterm_can_finish_its_step(tmp_path, method):
             time.sleep(0.3)
             print(len([next(batches) for _ in range(50)]))
             batches._workers[0].terminate()
-            batches._workers[0].join(5)
-            print(batches._workers[0].exitcode)
+            print(eventually(lambda: not is_running(pids_of(batches)[0])))
     """
     with started(script(tmp_path, source)) as consumer:
         assert consumer.stdout.readline() == "ready\n"
         os.killpg(consumer.pid, signal.SIGTERM)
-        assert consumer.communicate(timeout=60) == ("50\n-15\n", "")
+        assert consumer.communicate(timeout=60) == ("50\nTrue\n", "")
+
+
+def test_an_interrupt_as_workers_start_or_stop_leaks_nothing(tmp_path):
+    source = """
+        import gc, random, threading
+        loader = DataLoader(Computed(4, filled), num_workers=2)
+        list(loader), loader.close()
+        before, choose = descriptors(), random.Random(0)
+        for _ in range(80):
+            delay = choose.uniform(0.001, 0.04)
+            timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+            batches = None
+            try:
+                timer.start()
+                list(batches := iter(loader))
+                time.sleep(5)
+            except KeyboardInterrupt:
+                pass
+            loader.close()
+        print(descriptors() - before, psutil.Process().children())
+    """
+    assert run(script(tmp_path, source)).stdout == "0 []\n"
+
+
+def test_closing_several_stuck_iterators_takes_under_two_seconds():
+    loader = DataLoader(Computed(1, lambda _: time.sleep(600)), num_workers=1)
+    stuck = [iter(loader) for _ in range(3)]
+    time.sleep(0.2)
+    began = time.monotonic()
+    loader.close()
+    assert time.monotonic() - began < 2
+    assert not any(is_running(*pids_of(batches)) for batches in stuck)
 
 
 def test_dropping_the_iterator_stops_workers_without_the_collector():
