@@ -205,6 +205,7 @@ class PoolIterator(_compat.BaseIterator):
             return
         with self._lock, _signals.interrupt_deferred():
             self._ending = self._ending or ending
+            self._ask_to_stop()  # First, because a worker's exit is what wakes the pinning thread.
             dispatcher, self._dispatcher = self._dispatcher, None
             try:
                 if dispatcher is not None:
