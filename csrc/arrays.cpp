@@ -18,6 +18,8 @@ PyArrayObject* as_array(PyObject* object) { return reinterpret_cast<PyArrayObjec
 
 // What NumPy holds of the ring, by address. Guarded by ForkLock.
 auto& lent = *new std::unordered_map<void*, LeaseRef>;
+bool lent_since_last_batch = false;  // Guarded by ForkLock.
+int calls_to_leave_on_heap = 0;      // Guarded by the GIL.
 
 void* ring_malloc(void*, size_t size) {
   if (size >= small_leaf_limit()) {
@@ -26,6 +28,7 @@ void* ring_malloc(void*, size_t size) {
       if (LeaseRef lease = worker_ring()->allocate(size)) {
         void* data = lease->data();
         lent.emplace(data, std::move(lease));
+        lent_since_last_batch = true;
         return data;
       }
     } catch (const std::exception&) {
@@ -98,6 +101,10 @@ py::Ref make(const Leaf& leaf, LeaseRef lease) {
 
 py::Ref call_allocating_in_ring(PyObject* function, PyObject* argument) {
   if (!worker_ring()) throw std::logic_error("only a worker has a ring to allocate in");
+  if (calls_to_leave_on_heap > 0) {
+    --calls_to_leave_on_heap;
+    return py::Ref(PyObject_CallFunctionObjArgs(function, argument, nullptr));
+  }
   static PyObject* handler =
       py::Ref(PyCapsule_New(&ring_handler, "mem_handler", nullptr)).release();
   const py::Ref before(PyDataMem_SetHandler(handler));
@@ -107,6 +114,13 @@ py::Ref call_allocating_in_ring(PyObject* function, PyObject* argument) {
   Py_XDECREF(PyDataMem_SetHandler(before.get()));
   PyErr_Restore(type, value, traceback);
   return py::Ref(result);
+}
+
+void note_batch(bool sent_in_place) {
+  constexpr int kSuspendedCalls = 32;
+  ForkLock lock;
+  if (lent_since_last_batch && !sent_in_place) calls_to_leave_on_heap = kSuspendedCalls;
+  lent_since_last_batch = false;
 }
 
 }  // namespace shmloader::arrays

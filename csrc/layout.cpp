@@ -197,10 +197,10 @@ Layout::Layout(const std::vector<Leaf>& leaves) : placements(leaves.size()) {
   }
 }
 
-void write_block(const Block& block, char* to) {
+void write_block(const Block& block, char* to, uint64_t total_size) {
   if (block.compacted == nullptr) {
     if (block.padding != 0) std::memset(to, 0, block.padding);
-    return copy_bytes(to + block.padding, block.source, block.size - block.padding, block.size);
+    return copy_bytes(to + block.padding, block.source, block.size - block.padding, total_size);
   }
   for_each_row(*block.compacted, block.strides,
                [&](const char* row, int64_t run, int64_t count, int64_t step) {
@@ -212,7 +212,7 @@ void write_block(const Block& block, char* to) {
                    gather<8>(to, row, count, step);
                  } else {
                    for (int64_t i = 0; i < count; ++i) {
-                     copy_bytes(to + i * run, row + i * step, static_cast<size_t>(run), block.size);
+                     copy_bytes(to + i * run, row + i * step, static_cast<size_t>(run), total_size);
                    }
                  }
                  to += count * run;

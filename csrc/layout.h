@@ -49,6 +49,7 @@ struct Layout {
   std::vector<Placement> placements;  // One for each leaf.
 };
 
-void write_block(const Block& block, char* to);
+// `total_size` is that of all the blocks that are written together.
+void write_block(const Block& block, char* to, uint64_t total_size);
 
 }  // namespace shmloader

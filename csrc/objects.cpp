@@ -124,7 +124,7 @@ Packed pack(PyObject* collector, PyObject* skeleton, RingWriter* ring) {
   }
   std::string message;
   py::without_gil([&] { message = packer.pack(); });
-  return {std::move(message), packer.overflowed()};
+  return {std::move(message), packer.overflowed(), packer.sent_in_place()};
 }
 
 py::Ref rebuild(const Unpacked& unpacked) {

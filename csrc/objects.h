@@ -15,6 +15,7 @@ void add_collector_class(PyObject* module);
 struct Packed {
   std::string message;
   bool overflowed;
+  bool sent_in_place;
 };
 
 // Packs what `collector` gathered, then the pickle itself, and leaves the collector empty.

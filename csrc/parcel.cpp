@@ -70,6 +70,8 @@ std::string Packer::pack() {
   for (const Leaf& leaf : leaves_) {
     parcel_size += sizeof(LeafRecord) + 2 * leaf.sizes.size() * sizeof(int64_t);
   }
+  uint64_t total_size = 0;
+  for (const Block& block : blocks) total_size += block.size;
 
   // All that can fail comes first, while unwinding still returns the spans.
   std::vector<LeaseRef> spans(blocks.size());
@@ -78,8 +80,9 @@ std::string Packer::pack() {
     records[b].size = blocks[b].size;
     if (held_[b] && ring_->can_publish(held_[b])) {
       spans[b] = std::move(held_[b]);
+      sent_in_place_ = true;
     } else if (blocks[b].size >= small_leaf_limit() && (spans[b] = allocate(blocks[b].size))) {
-      write_block(blocks[b], spans[b]->data());
+      write_block(blocks[b], spans[b]->data(), total_size);
     } else {
       records[b].offset = round_up(parcel_size, kAlignment);
       parcel_size = records[b].offset + blocks[b].size;
@@ -93,7 +96,7 @@ std::string Packer::pack() {
     if (spans[b]) {
       records[b].span = ring_->publish(std::move(spans[b]));
     } else {
-      write_block(blocks[b], start + records[b].offset);
+      write_block(blocks[b], start + records[b].offset, total_size);
     }
   }
   char* cursor = start;

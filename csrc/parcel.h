@@ -26,6 +26,8 @@ class Packer {
   std::string pack();
   // Whether the ring had no room for something large.
   bool overflowed() const { return overflowed_; }
+  // Whether any leaf was sent without a copy.
+  bool sent_in_place() const { return sent_in_place_; }
 
  private:
   LeaseRef allocate(uint64_t size);
@@ -35,6 +37,7 @@ class Packer {
   const Layout layout_;
   std::vector<LeaseRef> held_;  // For each block, the allocation that it fills, if any.
   bool overflowed_ = false;
+  bool sent_in_place_ = false;
 };
 
 struct Unpacked {

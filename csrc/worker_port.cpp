@@ -1,5 +1,6 @@
 #include "ports.h"
 // Python.h comes first.
+#include "arrays.h"
 #include "leaf_memory.h"
 #include "lifeline.h"
 #include "objects.h"
@@ -44,6 +45,7 @@ class WorkerPort {
               &collate_s);
     if (!is_worker()) return py::boolean(false);
     const objects::Packed packed = objects::pack(collector, skeleton, worker_ring().get());
+    arrays::note_batch(packed.sent_in_place);
     header.busy_s = monotonic_seconds() - busy_since_;
     Status& status = link_->status();
     add(status.fetch_s, fetch_s);

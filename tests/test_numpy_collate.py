@@ -6,9 +6,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
-from shmloader import DataLoader, numpy_collate
+from shmloader import DataLoader, get_batch_info, numpy_collate
 from support.compare import assert_same
-from support.datasets import LARGE, Computed, filled
+from support.datasets import LARGE, Computed, filled, is_filled
 from support.processes import region_of
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -60,3 +60,18 @@ def test_the_worker_writes_straight_into_the_ring(collate, load):
     for batch, written_at in loader:
         assert region_of(batch.ctypes.data) == written_at
         assert written_at[0].startswith("/memfd:shmloader")
+
+
+def test_temporary_arrays_leave_the_ring_and_results_come_back_to_it():
+    def collate(samples):
+        batch = np.stack(samples)
+        place = region_of(batch.ctypes.data)
+        is_temporary = get_batch_info().batch_index < 10
+        return torch.tensor(batch) if is_temporary else batch, place
+
+    loader = DataLoader(Computed(120, filled), 2, num_workers=1, collate_fn=collate)
+    batches, places = zip(*loader, strict=True)
+    assert all(is_filled(batch, number) for number, batch in enumerate(batches))
+    in_ring = [place[0].startswith("/memfd:shmloader") for place in places]
+    assert not any(in_ring[1:10])
+    assert all(in_ring[-10:])
