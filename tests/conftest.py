@@ -18,6 +18,8 @@ hypothesis.settings.load_profile("seeded")
 
 # A fork of a process that has used OpenMP's threads hangs when it uses them too.
 torch.set_num_threads(1)
+# Stock, the oracle, takes lambdas only under fork. Tests of other start methods name them.
+multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["torch", "shmloader"])
 
 

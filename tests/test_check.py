@@ -1,4 +1,5 @@
 import random
+import sys
 import types
 
 import numpy as np
@@ -168,7 +169,8 @@ def test_a_generator_that_every_worker_copies(kinds, rng, draw):
 def test_a_large_list_is_estimated_and_a_shared_list_is_not(kinds, capsys):
     paths = [f"/data/train/{number:012}.jpg" for number in range(400_000)]
     assert kinds(data.Subset(paths, range(8))) == ["copied_list"]
-    assert "about 29 MiB" in capsys.readouterr().out
+    mib = sum(map(sys.getsizeof, paths)) / 2**20  # The list itself is only read.
+    assert f"about {mib:.0f} MiB" in capsys.readouterr().out
     assert kinds(data.Subset(paths, range(8)), num_workers=0) == []
     assert kinds(data.Subset(shmloader.SharedList(paths), range(8))) == []
 

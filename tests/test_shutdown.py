@@ -1,6 +1,7 @@
 """However the consumer ends, its workers end with it, soon and in silence."""
 
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -59,27 +60,34 @@ def test_exit_with_a_live_iterator_and_stuck_workers_is_quick_and_silent(tmp_pat
         assert consumer.returncode == 0
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("sleep_s", [0, 0.05])
-def test_ctrl_c_gives_one_interrupt_and_a_usable_loader(tmp_path, persistent, sleep_s):
+@pytest.mark.parametrize(
+    ("method", "persistent", "sleep_s"),
+    [*itertools.product(["fork"], [False, True], [0, 0.05]), ("forkserver", False, 0.05)],
+)
+def test_ctrl_c_gives_one_interrupt_and_a_usable_loader(tmp_path, method, persistent, sleep_s):
     source = f"""
-        slow = torch.ones(1).share_memory_()
-        def load(index):
+        def load(slow, index):
             time.sleep({sleep_s} * slow.item())
             return filled(index)
-        loader = DataLoader(Computed(2000, load), 2, num_workers=2, persistent_workers={persistent})
-        for _ in range(5):
-            slow.fill_(1)
-            try:
-                batches = iter(loader)
-                print("ready", flush=True)
-                while True:
-                    for batch in batches:
-                        pass
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["shmloader"])
+            slow = torch.ones(1).share_memory_()
+            loader = DataLoader(
+                Computed(2000, lambda index: load(slow, index)), 2, num_workers=2,
+                persistent_workers={persistent}, multiprocessing_context="{method}",
+            )
+            for _ in range(5):
+                slow.fill_(1)
+                try:
                     batches = iter(loader)
-            except KeyboardInterrupt:
-                slow.zero_()
-                print(sum(is_filled(batch, n) for n, batch in enumerate(loader)), flush=True)
+                    print("ready", flush=True)
+                    while True:
+                        for batch in batches:
+                            pass
+                        batches = iter(loader)
+                except KeyboardInterrupt:
+                    slow.zero_()
+                    print(sum(is_filled(batch, n) for n, batch in enumerate(loader)), flush=True)
     """
     with started(script(tmp_path, source)) as consumer:
         for attempt in range(5):

@@ -159,4 +159,4 @@ def test_start_up_errors_are_raised_in_the_caller(method):
 def test_a_missing_main_guard_is_raised_in_the_caller(tmp_path, method):
     source = f'list(DataLoader(range(2), num_workers=1, multiprocessing_context="{method}"))'
     stderr = run(script(tmp_path, source), code=1).stderr
-    assert "if __name__ == '__main__'" in stderr.rpartition("WorkerDiedError")[2]
+    assert "if __name__ == '__main__'" in stderr.rsplit("WorkerDiedError", 1)[1]

@@ -14,12 +14,14 @@ import psutil
 import shmloader
 
 PRELUDE = """\
-import os, signal, sys, time
+import multiprocessing, os, signal, sys, time
 import numpy as np, torch
 import shmloader
 from shmloader import DataLoader
 from support.datasets import *
 from support.processes import *
+if __name__ == "__main__":
+    multiprocessing.set_start_method("fork", force=True)
 """
 
 
