@@ -15,7 +15,6 @@ from multiprocessing import util
 from typing import Any
 
 from . import _limits, _process, _shipping, _signals
-from ._errors import WorkerDiedError
 from ._native import native
 from ._process import WorkerProcess
 from ._protocol import Job
@@ -24,11 +23,6 @@ from ._worker import Boot
 
 _DESCRIPTORS_PER_WORKER = 5
 _DESCRIPTORS_TO_START = 10
-_SERVER_DIED = (
-    "The fork server exited before it could start a DataLoader worker, and any error of its own "
-    "is printed above. It may import your script, so keep the code that iterates the loader under "
-    "`if __name__ == '__main__':`."
-)
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
@@ -68,8 +62,7 @@ class Pool:
     def _start(self, worker_ids: range, base_seed: int) -> None:
         cgroup_limits = _limits.memory_limits()
         native.watch_cgroups(*cgroup_limits)
-        method = self._context.get_start_method()
-        forks = method == "fork"
+        forks = self._context.get_start_method() == "fork"
         try:
             with contextlib.nullcontext(self._job) if forks else _shipping.ship(self._job) as job:
                 for worker_id in worker_ids:
@@ -82,8 +75,6 @@ class Pool:
             self.stop(grace_s=0)
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 raise OSError(error.errno, self._descriptor_advice()) from error
-            if method == "forkserver" and isinstance(error, (ConnectionError, EOFError)):
-                raise WorkerDiedError(_SERVER_DIED) from error
             raise
 
     def _connect(self) -> WorkerProcess:

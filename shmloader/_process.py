@@ -23,6 +23,7 @@ import psutil
 
 from . import _signals, _worker
 from ._arena import Descriptor
+from ._errors import WorkerDiedError
 from ._native import native
 from ._protocol import Job
 from ._shipping import Shipment
@@ -31,6 +32,11 @@ from ._shipping import Shipment
 GRACE_S = 1.0
 _STACK_WAIT_S = 0.3
 _UNKNOWN_EXIT = 255
+_SERVER_DIED = (
+    "The fork server exited before it could start a DataLoader worker, and any error of its own "
+    "is printed above. It may import your script, so keep the code that iterates the loader under "
+    "`if __name__ == '__main__':`."
+)
 
 
 class _NameWithPrelude(str):
@@ -115,7 +121,12 @@ class WorkerProcess:
             if method != "fork":
                 process.name = _NameWithPrelude(name)
                 process.name.report_fd = self._until_started(os.dup(self._stack.fd)).fd
-            process.start()
+            try:
+                process.start()
+            except (ConnectionError, EOFError) as error:
+                if method == "forkserver":
+                    raise WorkerDiedError(_SERVER_DIED) from error
+                raise
             self.process = process
             process.name = name
             popen = process._popen

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -45,7 +43,7 @@ def to_tf_dataset(loader: DataLoader[Any], output_signature: Any = None) -> Any:
     specs = dict(_fields.fields(signature, "batch"))
 
     def batches() -> Iterator[Any]:
-        for batch in _on_python_thread(epochs.open):
+        for batch in epochs.open():
             arrays = _restructure(batch, _to_array)
             _require_fit(arrays, specs, inferred)
             yield arrays
@@ -57,23 +55,6 @@ def to_tf_dataset(loader: DataLoader[Any], output_signature: Any = None) -> Any:
         with contextlib.suppress(TypeError, NotImplementedError):
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
     return dataset
-
-
-def _on_python_thread(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """Some Pythons, such as 3.11.7, give exit code 1 to a fork of one of TensorFlow's threads.
-
-    A stock loader takes that for a crash. A fork of an executor's thread has the same fault.
-    """
-    started: Future[Iterator[Any]] = Future()
-
-    def run() -> None:
-        try:
-            started.set_result(start())
-        except BaseException as error:
-            started.set_exception(error)
-
-    threading.Thread(target=run, name="shmloader-start", daemon=True).start()
-    return started.result()
 
 
 class _Epochs:

@@ -9,6 +9,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from dataclasses import dataclass
@@ -76,7 +77,18 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
     _compat.name_thread("pt_data_worker")
     torch.set_num_threads(1)
     _batch_info.in_context.set(None)
+    _become_main_thread()
     return port
+
+
+def _become_main_thread() -> None:
+    """For a fork of a thread that Python did not start, such as one of TensorFlow's.
+
+    Some Pythons, 3.11.7 among them, would exit from it with code 1 and lose its buffered output.
+    """
+    module: Any = threading
+    if isinstance(threading.main_thread(), module._DummyThread):
+        module._main_thread = module._MainThread()
 
 
 class _Worker:

@@ -12,7 +12,7 @@ import torch
 
 from shmloader import DataLoader, WorkerDiedError
 from support.datasets import Computed, filled, identity, is_filled
-from support.processes import descriptors, is_running, pids_of
+from support.processes import descriptors, is_running, pids_of, run, script
 
 
 def segfault_here():
@@ -144,3 +144,14 @@ def test_a_loader_outlives_the_thread_that_started_it():
     thread.join()
     time.sleep(0.3)
     assert list(started[0]) == list(range(50))
+
+
+def test_a_fork_server_that_cannot_start_is_named(tmp_path):
+    (tmp_path / "broken.py").write_text("raise RuntimeError('no such device')")
+    source = """
+        multiprocessing.set_forkserver_preload(["broken"])
+        iter(DataLoader(range(2), num_workers=1, multiprocessing_context="forkserver"))
+    """
+    stderr = run(script(tmp_path, source), code=1, cwd=tmp_path).stderr
+    assert "RuntimeError: no such device" in stderr
+    assert "WorkerDiedError: The fork server exited" in stderr

@@ -142,6 +142,21 @@ def test_an_interrupt_as_workers_start_or_stop_leaks_nothing(tmp_path):
     assert run(script(tmp_path, source)).stdout == "0 []\n"
 
 
+def test_workers_forked_from_a_foreign_thread_exit_cleanly(tmp_path):
+    source = """
+        import _thread, queue, threading
+        def load():
+            threading.current_thread()  # As logging does.
+            batches = iter(DataLoader(Computed(1, lambda i: print("read") or i), num_workers=1))
+            list(batches)
+            codes.put(batches._workers[0].exitcode)
+        codes = queue.Queue()
+        _thread.start_new_thread(load, ())
+        print(codes.get())
+    """
+    assert run(script(tmp_path, source), PYTHONUNBUFFERED="").stdout == "read\n0\n"
+
+
 def test_closing_several_stuck_iterators_takes_under_two_seconds():
     loader = DataLoader(Computed(1, lambda _: time.sleep(600)), num_workers=1)
     stuck = [iter(loader) for _ in range(3)]

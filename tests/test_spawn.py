@@ -156,6 +156,15 @@ def test_start_up_errors_are_raised_in_the_caller(method):
         list(loader)
 
 
+def test_a_datasets_connection_error_is_not_taken_for_the_servers_death(method):
+    class Offline(list):
+        def __reduce__(self):
+            raise ConnectionRefusedError("no database")
+
+    with pytest.raises(ConnectionRefusedError, match="no database"):
+        iter(DataLoader(Offline([1]), num_workers=1, multiprocessing_context=method))
+
+
 def test_a_missing_main_guard_is_raised_in_the_caller(tmp_path, method):
     source = f'list(DataLoader(range(2), num_workers=1, multiprocessing_context="{method}"))'
     stderr = run(script(tmp_path, source), code=1).stderr

@@ -15,9 +15,7 @@ def test_keras_fit(tmp_path, backend):
     source = """
         import keras
         from support.training import WIDTH, ours_and_stock, regression
-        # Keras forks from a thread of TensorFlow's. On some Pythons such workers exit with code 1,
-        # and stock's SIGCHLD handler raises if it happens to run in time. Ours has no handler.
-        torch.utils.data._utils.signal_handling._SIGCHLD_handler_set = True
+        torch.utils.data._utils.signal_handling._SIGCHLD_handler_set = True  # As in conftest.py.
         def train(cls, collate):
             keras.utils.set_random_seed(0)
             model = keras.Sequential([keras.Input([WIDTH]), keras.layers.Dense(1)])

@@ -1,7 +1,6 @@
 import queue
 import random
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -125,26 +124,3 @@ def test_the_example():
     ]
     assert len(losses) == 3
     assert losses[-1] < 0.01
-
-
-@pytest.mark.parametrize("cls", [DataLoader, torch.utils.data.DataLoader])
-def test_workers_that_tensorflows_threads_ask_for_exit_cleanly(cls):
-    workers = []
-
-    class Watched(cls):
-        def __iter__(self):
-            batches = super().__iter__()
-            workers.extend(batches._workers)
-            return batches
-
-    loader = Watched(torch.zeros(8, 2), 2, num_workers=2)
-    dataset = to_tf_dataset(loader, tf.TensorSpec([None, 2]))
-    threads_known = dataset.map(lambda x: tf.py_function(know_this_thread, [x], x.dtype))
-    assert [len(list(threads_known)) for _ in range(4)] == [4] * 4
-    assert [worker.exitcode for worker in workers] == [0] * 8
-
-
-def know_this_thread(value):
-    """As logging does."""
-    threading.current_thread()
-    return value
