@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from shmloader import DataLoader
 from support.datasets import LARGE, Computed, filled, is_filled
-from support.processes import mappings, region_of, run, script
+from support.processes import is_in_ring, mappings, region_of, run, script
 
 ALIASES = {
     "itself": lambda batch: batch,
@@ -87,7 +87,7 @@ def test_default_collation_is_read_in_place():
 
     for batch, written_at in make_loader(collate_fn=collate):
         assert region_of(batch.data_ptr()) == written_at
-        assert written_at[0].startswith("/memfd:shmloader")
+        assert is_in_ring(written_at)
 
 
 @pytest.mark.parametrize("stack", [default_collate, np.stack])

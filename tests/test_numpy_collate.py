@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from shmloader import DataLoader, get_batch_info, numpy_collate
 from support.compare import assert_same
 from support.datasets import LARGE, Computed, filled, is_filled
-from support.processes import region_of
+from support.processes import is_in_ring, region_of
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -59,7 +59,7 @@ def test_the_worker_writes_straight_into_the_ring(collate, load):
     loader = DataLoader(Computed(8, load), 2, num_workers=1, collate_fn=collate_and_locate)
     for batch, written_at in loader:
         assert region_of(batch.ctypes.data) == written_at
-        assert written_at[0].startswith("/memfd:shmloader")
+        assert is_in_ring(written_at)
 
 
 def test_temporary_arrays_leave_the_ring_and_results_come_back_to_it():
@@ -72,6 +72,6 @@ def test_temporary_arrays_leave_the_ring_and_results_come_back_to_it():
     loader = DataLoader(Computed(120, filled), 2, num_workers=1, collate_fn=collate)
     batches, places = zip(*loader, strict=True)
     assert all(is_filled(batch, number) for number, batch in enumerate(batches))
-    in_ring = [place[0].startswith("/memfd:shmloader") for place in places]
+    in_ring = [is_in_ring(place) for place in places]
     assert not any(in_ring[1:10])
     assert all(in_ring[-10:])

@@ -15,7 +15,8 @@ def test_keras_fit(tmp_path, backend):
     source = """
         import keras
         from support.training import WIDTH, ours_and_stock, regression
-        torch.utils.data._utils.signal_handling._SIGCHLD_handler_set = True  # As in conftest.py.
+        from support.training import leave_out_stocks_sigchld_handler
+        leave_out_stocks_sigchld_handler()
         def train(cls, collate):
             keras.utils.set_random_seed(0)
             model = keras.Sequential([keras.Input([WIDTH]), keras.layers.Dense(1)])

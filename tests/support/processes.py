@@ -117,3 +117,8 @@ def region_of(address):
             if start <= address < end:
                 return "".join(name), inode, int(offset, 16) + address - start
     raise LookupError(address)
+
+
+def is_in_ring(region):
+    """Takes a result of region_of()."""
+    return region[0].startswith("/memfd:shmloader")

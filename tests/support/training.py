@@ -1,6 +1,7 @@
 """A small regression problem with random augmentation, for every framework."""
 
 import torch
+from torch.utils.data._utils import signal_handling
 
 import shmloader
 from support.compare import seed_everything
@@ -18,6 +19,14 @@ def example(index):
 
 def regression():
     return Computed(24, example)
+
+
+def leave_out_stocks_sigchld_handler():
+    """On some Pythons, stock's workers exit with code 1 if a thread of TensorFlow's forked them.
+
+    Its handler then raises if it happens to run in time. Ours has none.
+    """
+    signal_handling._SIGCHLD_handler_set = True
 
 
 def ours_and_stock(train):
