@@ -37,7 +37,7 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --style=file:csrc/.clang-format --dry-run -Werror $(CPP) tests/native/*.cpp
+	$(BIN)/clang-format --style=file:csrc/.clang-format --dry-run -Werror $(CPP) tests/native/*
 	CXXFLAGS="$(WARNINGS) $(CXXFLAGS)" $(BIN)/python csrc/build_hook.py
 
 soak: build
@@ -71,11 +71,12 @@ build/integrations/.ready: pyproject.toml
 $(EXTENSION): $(CPP) csrc/build_hook.py .venv/.ready
 	$(BIN)/python csrc/build_hook.py
 
-WITHOUT_TORCH := $(patsubst %,csrc/%.cpp,region headroom lease ring ring_reader ring_writer worker_link)
+WITHOUT_TORCH := $(patsubst %,csrc/%.cpp,region headroom lease fork_mark copy ring ring_reader \
+	ring_writer worker_link layout overlap strided_copy parcel)
 SANITIZE_address := address,undefined -fno-sanitize-recover=all
 SANITIZE_thread := thread
 
-build/stress-%: tests/native/stress.cpp $(CPP)
+build/stress-%: $(wildcard tests/native/*) $(CPP)
 	mkdir -p build
 	$(CXX) -std=c++17 -O1 -g -pthread $(WARNINGS) -fsanitize=$(SANITIZE_$*) -Icsrc \
-		$< $(WITHOUT_TORCH) -lrt -o $@
+		tests/native/*.cpp $(WITHOUT_TORCH) -lrt -o $@

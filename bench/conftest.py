@@ -1,10 +1,14 @@
 from __future__ import annotations
 
+import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from bench import measure
+from bench.compare import Compare
 from bench.report import Report
 
 _report = Report()
@@ -21,6 +25,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def report() -> Report:
     return _report
+
+
+@pytest.fixture
+def compare(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> Compare:
+    """Reports the medians of two measurements, which take turns."""
+
+    def run(
+        what: str, unit: str, most: float, *sides: Callable[[], float], rounds: int = 0
+    ) -> None:
+        results: list[list[float]] = []
+        benchmark.pedantic(
+            lambda: results.append([measure.isolated(side) for side in sides]),
+            rounds=rounds or pytestconfig.getoption("rounds"),
+        )
+        report.scenario(what, *map(statistics.median, zip(*results, strict=True)), unit, most)
+
+    return run
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

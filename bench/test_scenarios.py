@@ -6,7 +6,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -16,38 +16,14 @@ from torch.utils.data import TensorDataset, get_worker_info
 
 import shmloader
 from bench import loaders, measure
-from bench.report import Report
+from bench.compare import OURS, STOCK, Compare, sides
 from bench.workloads import WORKLOADS
-
-OURS, STOCK = shmloader.DataLoader, torch.utils.data.DataLoader
-Compare = Callable[..., None]
-
-
-@pytest.fixture
-def compare(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> Compare:
-    """Reports the medians of two measurements, which take turns."""
-
-    def run(
-        what: str, unit: str, most: float, *sides: Callable[[], float], rounds: int = 0
-    ) -> None:
-        results: list[list[float]] = []
-        benchmark.pedantic(
-            lambda: results.append([measure.isolated(side) for side in sides]),
-            rounds=rounds or pytestconfig.getoption("rounds"),
-        )
-        report.scenario(what, *map(statistics.median, zip(*results, strict=True)), unit, most)
-
-    return run
 
 
 def job_of(name: str, batches: int) -> loaders.Job:
     workload = next(workload for workload in WORKLOADS if workload.name == name)
     dataset = workload.dataset()
     return loaders.Job(dataset, workload.index_batches(dataset, batches), workload.collate_fn)
-
-
-def sides(function: Callable[[Any], float], *arguments: Any) -> list[Callable[[], float]]:
-    return [functools.partial(function, argument) for argument in arguments]
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -67,6 +67,8 @@ PyDataMem_Handler ring_handler = {
 
 void import_numpy() { py::check(_import_array()); }
 
+bool is_array(PyObject* object) { return PyArray_CheckExact(object); }
+
 bool is_plain(PyObject* object) {
   if (!PyArray_CheckExact(object)) return false;
   PyArray_Descr* dtype = PyArray_DESCR(as_array(object));

@@ -10,6 +10,8 @@ namespace shmloader::arrays {
 
 void import_numpy();
 
+// Of exactly the class ndarray.
+bool is_array(PyObject* object);
 // Of exactly the class ndarray, with a built-in number type in the machine's byte order.
 bool is_plain(PyObject* object);
 Leaf describe(PyObject* array);

@@ -37,10 +37,14 @@ class Sender {
  public:
   explicit Sender(Channel channel) : channel_(channel) {}
 
-  // Sends `head` and `body` as one message. What does not fit waits for flush().
+  // Whether a message of `size` bytes would be sent whole, at once.
+  bool has_room_for(uint64_t size) const { return !has_backlog() && sizeof size + size <= room(); }
+
+  // Sends `head` and `body` as one message. What does not fit waits for flush(). If this throws,
+  // nothing was sent.
   void post(std::string_view head, std::string_view body = {}) {
     const uint64_t size = head.size() + body.size();
-    if (has_backlog()) backlog_.reserve(backlog_.size() + sizeof size + size);
+    if (!has_room_for(size)) backlog_.reserve(backlog_.size() + sizeof size + size);
     for (std::string_view part : {bytes_of(size), head, body}) {
       if (!has_backlog()) part.remove_prefix(write(part));
       backlog_.append(part);
@@ -50,25 +54,29 @@ class Sender {
   }
 
   // Moves on as much of the backlog as fits; returns whether any did.
-  bool flush() {
+  bool flush() noexcept {
     if (!has_backlog()) return false;
     const size_t moved = write(std::string_view(backlog_).substr(flushed_));
     flushed_ += moved;
     channel_.state->written = written_;
     if (flushed_ > backlog_.size() / 2) {
-      std::string(backlog_, flushed_).swap(backlog_);
+      backlog_.erase(0, flushed_);
       flushed_ = 0;
     }
-    if (!has_backlog()) channel_.state->wants_room = false;
+    if (!has_backlog()) {
+      std::string().swap(backlog_);
+      channel_.state->wants_room = false;
+    }
     return moved > 0;
   }
 
   bool has_backlog() const { return !backlog_.empty(); }
 
  private:
+  uint64_t room() const { return channel_.capacity - (written_ - channel_.state->read); }
+
   size_t write(std::string_view bytes) {
-    const uint64_t room = channel_.capacity - (written_ - channel_.state->read);
-    const size_t size = std::min<uint64_t>(room, bytes.size());
+    const size_t size = std::min<uint64_t>(room(), bytes.size());
     if (size == 0) return 0;
     const uint64_t at = written_ % channel_.capacity;
     const size_t first = std::min<uint64_t>(size, channel_.capacity - at);

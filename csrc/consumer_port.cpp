@@ -19,9 +19,15 @@ struct RingHandle {
   py::Ref fileno(PyObject*) { return py::Ref(PyLong_FromLong(ring->fd())); }
 
   py::Ref usage(PyObject*) {
-    const auto [total, leased] = ring->usage();
+    const auto [spare, batches] = ring->usage();
     return py::Ref(
-        Py_BuildValue("LL", static_cast<long long>(total), static_cast<long long>(leased)));
+        Py_BuildValue("LL", static_cast<long long>(spare), static_cast<long long>(batches)));
+  }
+
+  py::Ref shrink(PyObject*) {
+    py::without_gil([&] { ring->shrink(); });
+    if (const std::shared_ptr<Link> link = writer.lock()) link->request_trim();
+    return py::none();
   }
 
   py::Ref begin_epoch(PyObject*) {
@@ -35,21 +41,62 @@ struct RingHandle {
   }
 
   std::shared_ptr<RingReader> ring;
+  std::weak_ptr<Link> writer;
+};
+
+struct TallyHandle {
+  explicit TallyHandle(PyObject*) {}
+  py::Ref bytes(PyObject*) { return py::Ref(PyLong_FromUnsignedLongLong(*tally)); }
+
+  const Tally tally = std::make_shared<Tally::element_type>(0);
+};
+
+// A result whose spans are leased, and that is not yet Python objects.
+struct Parcel {
+  explicit Parcel(PyObject*) { throw std::invalid_argument("only a port makes parcels"); }
+  Parcel(std::string received, RingReader& ring, uint64_t attachment)
+      : message(std::move(received)) {
+    py::without_gil([&] {
+      try {
+        const auto packed = std::string_view(message).substr(sizeof(MessageHeader));
+        unpacked = std::make_unique<Unpacked>(packed, &ring, attachment);
+      } catch (...) {
+        failure = std::current_exception();  // It is raised at its batch's position.
+      }
+    });
+  }
+
+  py::Ref open(PyObject*) {
+    if (failure) std::rethrow_exception(failure);
+    const std::unique_ptr<Unpacked> taken = std::move(unpacked);
+    if (!taken) throw std::logic_error("this parcel has been opened");
+    return objects::decode(*taken);
+  }
+
+  long long payload_bytes() const {
+    if (!unpacked) return 0;
+    return static_cast<long long>(unpacked->payload_bytes) - unpacked->leaves.back().sizes[0];
+  }
+
+  const std::string message;
+  std::unique_ptr<Unpacked> unpacked;
+  std::exception_ptr failure;
 };
 
 class ConsumerPort {
  public:
   explicit ConsumerPort(PyObject* arguments) {
-    PyObject* ring;
+    PyObject *ring, *tally;
     unsigned long long depth, task_bytes;
     int bell;
-    py::parse(arguments, "OKKi", &ring, &depth, &task_bytes, &bell);
+    py::parse(arguments, "OOKKi", &ring, &tally, &depth, &task_bytes, &bell);
     Fd own_bell(fcntl(bell, F_DUPFD_CLOEXEC, 0));
     if (own_bell.get() < 0) throw std::system_error(errno, std::generic_category(), "dup");
     ring_ = py::Class<RingHandle>::of(ring).ring;
     file_ = Link::create_file(task_bytes);
     link_ = std::make_shared<Link>(Side::kConsumer, file_, std::move(own_bell));
-    attachment_ = ring_->attach(depth);
+    attachment_ = ring_->attach(depth, py::Class<TallyHandle>::of(tally).tally);
+    py::Class<RingHandle>::of(ring).writer = link_;
   }
 
   // A copy, because another thread may close the port while this one has no GIL.
@@ -62,32 +109,28 @@ class ConsumerPort {
 
   py::Ref send(PyObject* arguments) {
     MessageHeader header{};
-    const char* body;
-    Py_ssize_t size;
-    py::parse(arguments, "LLLy#", &header.kind, &header.id, &header.ticket, &body, &size);
-    link()->send(bytes_of(header), {body, static_cast<size_t>(size)});
+    PyObject* bytes;
+    py::parse(arguments, "LLLS", &header.kind, &header.id, &header.ticket, &bytes);
+    std::string_view body = py::view_of(bytes);
+    const std::shared_ptr<Link> to = link();
+    // The rest of a message that is sent in parts would wait until the loop asks for a batch.
+    if (body.size() > sizeof header && !to->has_room_for(sizeof header + body.size())) {
+      if (const std::optional<Span> span = ring_->stash(body)) {
+        header.stashed = *span;
+        body = {};
+      }
+    }
+    to->send(bytes_of(header), body);
     return py::none();
   }
 
   py::Ref receive(PyObject*) {
-    const std::optional<std::string> message = link()->receive();
+    std::optional<std::string> message = link()->receive();
     if (!message) return py::none();
-    MessageHeader header;
-    std::memcpy(&header, message->data(), sizeof header);
-    long long payload_bytes = 0;
-    PyObject* leaves = py::guarded([&] {
-      std::optional<Unpacked> unpacked;
-      py::without_gil([&] {
-        unpacked.emplace(std::string_view(*message).substr(sizeof header), ring_.get(),
-                         attachment_);
-      });
-      payload_bytes =
-          static_cast<long long>(unpacked->payload_bytes) - unpacked->leaves.back().sizes[0];
-      return objects::rebuild(*unpacked);
-    });
-    if (leaves == nullptr) leaves = take_exception();
-    return py::Ref(
-        Py_BuildValue("LLdLN", header.kind, header.id, header.busy_s, payload_bytes, leaves));
+    const MessageHeader header = header_of(*message);
+    const py::Ref parcel = py::Class<Parcel>::create(std::move(*message), *ring_, attachment_);
+    return py::Ref(Py_BuildValue("LLOdL", header.kind, header.id, parcel.get(), header.busy_s,
+                                 py::Class<Parcel>::of(parcel.get()).payload_bytes()));
   }
 
   py::Ref claim(PyObject* arguments) {
@@ -97,6 +140,8 @@ class ConsumerPort {
   }
 
   py::Ref started(PyObject*) { return py::boolean(link()->status().started); }
+
+  py::Ref interrupted(PyObject*) { return py::boolean(link_ && link_->status().interrupted); }
 
   py::Ref hung_up(PyObject*) { return py::boolean(link()->hung_up()); }
 
@@ -137,16 +182,6 @@ class ConsumerPort {
   }
 
  private:
-  // The pending exception as an object, so that it can be raised at its batch's position.
-  static PyObject* take_exception() {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
-    return value;
-  }
-
   std::shared_ptr<RingReader> ring_;
   uint64_t attachment_;
   SharedFile file_;  // Until the worker takes it.
@@ -174,10 +209,18 @@ void add_consumer_classes(PyObject* module) {
   using Handle = py::Class<RingHandle>;
   static PyMethodDef ring_methods[] = {Handle::method<&RingHandle::fileno>("fileno"),
                                        Handle::method<&RingHandle::usage>("usage"),
+                                       Handle::method<&RingHandle::shrink>("shrink"),
                                        Handle::method<&RingHandle::begin_epoch>("begin_epoch"),
                                        Handle::method<&RingHandle::close>("close"),
                                        {}};
   Handle::add_to(module, "shmloader._C.Ring", ring_methods);
+
+  static PyMethodDef tally_methods[] = {
+      py::Class<TallyHandle>::method<&TallyHandle::bytes>("bytes"), {}};
+  py::Class<TallyHandle>::add_to(module, "shmloader._C.Tally", tally_methods);
+  static PyMethodDef parcel_methods[] = {
+      py::Class<Parcel>::method<&Parcel::open, METH_NOARGS>("open"), {}};
+  py::Class<Parcel>::add_to(module, "shmloader._C.Parcel", parcel_methods);
 
   using Port = py::Class<ConsumerPort>;
   static PyMethodDef port_methods[] = {
@@ -186,6 +229,7 @@ void add_consumer_classes(PyObject* module) {
       Port::method<&ConsumerPort::receive>("receive"),
       Port::method<&ConsumerPort::claim>("claim"),
       Port::method<&ConsumerPort::started>("started"),
+      Port::method<&ConsumerPort::interrupted>("interrupted"),
       Port::method<&ConsumerPort::hung_up>("hung_up"),
       Port::method<&ConsumerPort::times>("times"),
       Port::method<&ConsumerPort::ignore_sigterm>("ignore_sigterm"),

@@ -1,4 +1,5 @@
-// A set of byte ranges, in which neighbours merge.
+// A set of byte ranges, in which neighbours merge. A failed allocation may lose ranges, but
+// never adds one.
 #pragma once
 
 #include <algorithm>
@@ -64,8 +65,10 @@ class Extents {
   }
 
   void insert(uint64_t start, uint64_t end) {
+    // Both nodes are made first, so that a failure leaves the two indexes in agreement.
+    decltype(by_size_) sized{{end - start, start}};
     ends_.emplace(start, end);
-    by_size_.emplace(end - start, start);
+    by_size_.merge(sized);
     bytes_ += end - start;
   }
 

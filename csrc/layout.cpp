@@ -5,11 +5,18 @@
 #include <numeric>
 
 #include "copy.h"
+#include "overlap.h"
+#include "strided_copy.h"
 
 namespace shmloader {
 namespace {
 
 constexpr uint64_t kMostGapBytes = 1 << 20;
+constexpr uint64_t kCachedBytes = 128 << 10;
+
+bool by_address(const Leaf* a, const Leaf* b) {
+  return std::pair(a->storage, a->data) < std::pair(b->storage, b->data);
+}
 
 // From a tensor's first byte to its last. Its strides are never negative.
 uint64_t reach(const Leaf& leaf) {
@@ -25,15 +32,6 @@ uint64_t distinct_bytes(const Leaf& leaf) {
   return static_cast<uint64_t>(bytes);
 }
 
-// The dimensions, the smallest stride first.
-std::vector<size_t> inner_to_outer(const Dims& strides) {
-  std::vector<size_t> order(strides.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](size_t a, size_t b) { return strides[a] < strides[b]; });
-  return order;
-}
-
 // Strides that keep a tensor's order of dimensions and its expansions, but not its gaps.
 Dims compact_strides(const Leaf& leaf) {
   Dims strides(leaf.sizes.size(), 0);
@@ -46,54 +44,39 @@ Dims compact_strides(const Leaf& leaf) {
   return strides;
 }
 
-// Visits a leaf's elements in the order of the gapless `target` strides, as rows of `count` runs
-// of `run` adjacent bytes, `step` bytes apart.
-template <class Visit>
-void for_each_row(const Leaf& leaf, const Dims& target, Visit visit) {
-  int64_t run = leaf.item_size;
-  Dims counts, steps;
-  for (const size_t d : inner_to_outer(target)) {
-    if (target[d] == 0 || leaf.sizes[d] == 1) continue;
-    if (counts.empty() && leaf.strides[d] == run) {
-      run *= leaf.sizes[d];
-    } else {
-      counts.push_back(leaf.sizes[d]);
-      steps.push_back(leaf.strides[d]);
+// What tensors that are sorted by address span, and what they hold.
+struct Footprint {
+  explicit Footprint(const std::vector<const Leaf*>& group) {
+    for (const Leaf* leaf : group) {
+      extent = std::max(extent, static_cast<uint64_t>(leaf->data - group[0]->data) + reach(*leaf));
+      content += distinct_bytes(*leaf);
     }
   }
-  if (counts.empty()) return visit(leaf.data, run, 1, 0);
-  Dims position(counts.size(), 0);
-  for (int64_t offset = 0;;) {
-    visit(leaf.data + offset, run, counts[0], steps[0]);
-    size_t d = 1;
-    for (; d < counts.size() && ++position[d] == counts[d]; ++d) {
-      offset -= (counts[d] - 1) * steps[d];
-      position[d] = 0;
+  bool is_dense() const { return extent <= content + content / 4; }
+
+  uint64_t extent = 0, content = 0;
+};
+
+// Parts tensors that are sorted by address into sets that have no byte in common. Columns of one
+// table interleave, but do not overlap.
+std::vector<std::vector<const Leaf*>> overlapping_sets(const std::vector<const Leaf*>& group) {
+  std::vector<size_t> parents(group.size());
+  std::iota(parents.begin(), parents.end(), 0);
+  const auto root = [&](size_t i) {
+    while (parents[i] != i) i = parents[i] = parents[parents[i]];
+    return i;
+  };
+  for (size_t a = 0; a < group.size(); ++a) {
+    const char* const end = group[a]->data + reach(*group[a]);
+    for (size_t b = a + 1; b < group.size() && group[b]->data < end; ++b) {
+      if (root(a) != root(b) && may_overlap(*group[a], *group[b])) parents[root(b)] = root(a);
     }
-    if (d == counts.size()) return;
-    offset += steps[d];
   }
-}
-
-template <size_t kRun>
-void gather(char* to, const char* from, int64_t count, int64_t step) {
-  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * kRun, from + i * step, kRun);
-}
-
-// Whether any byte belongs to two elements. Columns of one table interleave but do not overlap.
-bool any_overlap(const std::vector<const Leaf*>& leaves) {
-  std::vector<std::pair<const char*, const char*>> runs;
-  for (const Leaf* leaf : leaves) {
-    for_each_row(*leaf, compact_strides(*leaf),
-                 [&](const char* row, int64_t run, int64_t count, int64_t step) {
-                   for (int64_t i = 0; i < count; ++i) {
-                     runs.emplace_back(row + i * step, row + i * step + run);
-                   }
-                 });
-  }
-  std::sort(runs.begin(), runs.end());
-  const auto overlap = [](const auto& a, const auto& b) { return b.first < a.second; };
-  return std::adjacent_find(runs.begin(), runs.end(), overlap) != runs.end();
+  std::vector<std::vector<const Leaf*>> sets(group.size());
+  for (size_t i = 0; i < group.size(); ++i) sets[root(i)].push_back(group[i]);
+  sets.erase(std::remove_if(sets.begin(), sets.end(), [](auto& set) { return set.empty(); }),
+             sets.end());
+  return sets;
 }
 
 bool is_f_contiguous(const Leaf& leaf) {
@@ -143,17 +126,18 @@ Dims c_strides(const Dims& sizes, int64_t item_size) {
   return strides;
 }
 
-Layout::Layout(const std::vector<Leaf>& leaves) : placements(leaves.size()) {
-  blocks.reserve(leaves.size());
-  const auto placement = [&](const Leaf* leaf) -> Placement& {
-    return placements[static_cast<size_t>(leaf - leaves.data())];
-  };
-  const auto place_alone = [&](const Leaf* leaf) {
-    placement(leaf) = {blocks.size(), 0};
-    blocks.push_back(block_of(*leaf));
-  };
+std::vector<size_t> inner_to_outer(const Dims& strides) {
+  std::vector<size_t> order(strides.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](size_t a, size_t b) { return strides[a] < strides[b]; });
+  return order;
+}
 
-  std::vector<const Leaf*> tensors;
+Layout::Layout(const std::vector<Leaf>& leaves)
+    : placements(leaves.size()), first_leaf_(leaves.data()) {
+  blocks.reserve(leaves.size());
+  Group tensors;
   for (const Leaf& leaf : leaves) {
     if (leaf.kind == Leaf::kTensor && leaf.element_count() > 0 &&
         misalignment(leaf.data, leaf.item_size) == 0) {
@@ -162,61 +146,91 @@ Layout::Layout(const std::vector<Leaf>& leaves) : placements(leaves.size()) {
       place_alone(&leaf);
     }
   }
-  std::sort(tensors.begin(), tensors.end(), [](auto* a, auto* b) {
-    return std::pair(a->storage, a->data) < std::pair(b->storage, b->data);
-  });
+  std::sort(tensors.begin(), tensors.end(), by_address);
 
-  std::vector<const Leaf*> group;  // Tensors whose ranges of addresses intersect.
+  Group group;  // Tensors whose ranges of addresses intersect.
   for (size_t next = 0; next < tensors.size();) {
-    const char* const start = tensors[next]->data;
-    uint64_t extent = 0, content = 0;
-    int64_t widest_item = 1;
+    const char* end = tensors[next]->data;
     group.clear();
     do {
-      const Leaf& leaf = *tensors[next++];
-      group.push_back(&leaf);
-      extent = std::max(extent, static_cast<uint64_t>(leaf.data - start) + reach(leaf));
-      content += distinct_bytes(leaf);
-      widest_item = std::max(widest_item, leaf.item_size);
+      const Leaf* leaf = group.emplace_back(tensors[next++]);
+      end = std::max<const char*>(end, leaf->data + reach(*leaf));
     } while (next < tensors.size() && tensors[next]->storage == group[0]->storage &&
-             tensors[next]->data < start + extent);
-
-    // The exact test runs only where sharing would carry many gaps. Thin slices of a huge table
-    // part even if they overlap, or each batch would carry the table.
-    const bool affordable = extent <= 16 * content + kMostGapBytes;
-    if (group.size() > 1 &&
-        (extent <= content + content / 4 || (affordable && any_overlap(group)))) {
-      const uint64_t padding = misalignment(start, widest_item);
-      for (const Leaf* leaf : group) {
-        placement(leaf) = {blocks.size(), padding + static_cast<uint64_t>(leaf->data - start)};
-      }
-      blocks.push_back({start, padding + extent, padding});
-    } else {
-      std::for_each(group.begin(), group.end(), place_alone);
-    }
+             tensors[next]->data < end);
+    group.size() == 1 ? place_alone(group[0]) : place_interleaved(group);
   }
 }
 
-void write_block(const Block& block, char* to, uint64_t total_size) {
-  if (block.compacted == nullptr) {
-    if (block.padding != 0) std::memset(to, 0, block.padding);
-    return copy_bytes(to + block.padding, block.source, block.size - block.padding, total_size);
+void Layout::place_alone(const Leaf* leaf) {
+  placements[static_cast<size_t>(leaf - first_leaf_)] = {blocks.size(), 0};
+  blocks.push_back(block_of(*leaf));
+}
+
+void Layout::place_together(const Group& group) {
+  const char* const start = group[0]->data;
+  int64_t widest_item = 1;
+  for (const Leaf* leaf : group) widest_item = std::max(widest_item, leaf->item_size);
+  const uint64_t padding = misalignment(start, widest_item);
+  for (const Leaf* leaf : group) {
+    const auto offset = padding + static_cast<uint64_t>(leaf->data - start);
+    placements[static_cast<size_t>(leaf - first_leaf_)] = {blocks.size(), offset};
   }
-  for_each_row(*block.compacted, block.strides,
-               [&](const char* row, int64_t run, int64_t count, int64_t step) {
-                 if (run == 1) {
-                   gather<1>(to, row, count, step);
-                 } else if (run == 4) {
-                   gather<4>(to, row, count, step);
-                 } else if (run == 8) {
-                   gather<8>(to, row, count, step);
-                 } else {
-                   for (int64_t i = 0; i < count; ++i) {
-                     copy_bytes(to + i * run, row + i * step, static_cast<size_t>(run), total_size);
-                   }
-                 }
-                 to += count * run;
-               });
+  blocks.push_back({start, padding + Footprint(group).extent, padding});
+}
+
+void Layout::place_interleaved(const Group& group) {
+  const uint64_t extent = Footprint(group).extent;
+  const std::vector<Group> sets = overlapping_sets(group);
+  // Large parts that fill the table travel as they lie. A small part, such as a column of labels,
+  // leaves it, so that keeping the part does not keep the table.
+  const auto is_large = [&](const Group& set) { return Footprint(set).content >= extent / 4; };
+  Group large;
+  for (const Group& set : sets) {
+    if (is_large(set)) large.insert(large.end(), set.begin(), set.end());
+  }
+  std::sort(large.begin(), large.end(), by_address);
+  const bool large_stay = !large.empty() && Footprint(large).is_dense();
+  if (large_stay) place_together(large);
+
+  const size_t first_block = blocks.size();
+  for (const Group& set : sets) {
+    if (large_stay && is_large(set)) continue;
+    // Thin slices of a huge table part even if they overlap, or each batch would carry the table.
+    const Footprint footprint(set);
+    if (set.size() > 1 && footprint.extent <= 16 * footprint.content + kMostGapBytes) {
+      place_together(set);
+    } else {
+      for (const Leaf* leaf : set) place_alone(leaf);
+    }
+  }
+  if (blocks.size() > first_block + 1)
+    interleavings_.push_back({first_block, blocks.size(), extent});
+}
+
+void Layout::write(const std::vector<char*>& targets) const {
+  uint64_t total_size = 0;
+  for (const Block& block : blocks) total_size += block.size;
+  std::vector<StridedCopy> copies;
+  auto interleaving = interleavings_.begin();
+  for (size_t b = 0; b < blocks.size(); ++b) {
+    const Block& block = blocks[b];
+    if (char* to = targets[b]; to && block.compacted) {
+      copies.emplace_back(*block.compacted, block.strides, to, total_size);
+    } else if (to) {
+      std::memset(to, 0, block.padding);
+      copy_bytes(to + block.padding, block.source, block.size - block.padding, total_size);
+    }
+    // Each part of a table is brought into the cache once, for all of its columns.
+    int64_t parts = 1;
+    if (interleaving != interleavings_.end() && b >= interleaving->first_block) {
+      if (b + 1 < interleaving->end_block) continue;
+      parts = std::min<int64_t>((interleaving++)->extent / kCachedBytes, block.size / 64) + 1;
+    }
+    for (int64_t part = 0; part < parts; ++part) {
+      for (const StridedCopy& copy : copies) copy.run(part, parts);
+    }
+    copies.clear();
+  }
 }
 
 }  // namespace shmloader

@@ -26,6 +26,8 @@ struct Leaf {
 };
 
 Dims c_strides(const Dims& sizes, int64_t item_size);
+// The dimensions, the smallest stride first.
+std::vector<size_t> inner_to_outer(const Dims& strides);
 
 // The memory of one storage on arrival.
 struct Block {
@@ -41,15 +43,33 @@ struct Placement {
   uint64_t offset;
 };
 
-// Tensors of one storage that overlap share a block. Every other leaf has its own, without gaps.
-struct Layout {
+// Tensors of one storage share a block if they overlap, or if they are the large parts of one
+// table. Every other leaf has a block of its own, without gaps.
+class Layout {
+ public:
+  // `leaves` must outlive the layout.
   explicit Layout(const std::vector<Leaf>& leaves);
+
+  // Copies each block to its target, unless that is null.
+  void write(const std::vector<char*>& targets) const;
 
   std::vector<Block> blocks;
   std::vector<Placement> placements;  // One for each leaf.
-};
 
-// `total_size` is that of all the blocks that are written together.
-void write_block(const Block& block, char* to, uint64_t total_size);
+ private:
+  using Group = std::vector<const Leaf*>;  // Sorted by address.
+
+  void place_alone(const Leaf* leaf);
+  void place_together(const Group& group);
+  void place_interleaved(const Group& group);
+
+  const Leaf* first_leaf_;
+  // Blocks that were cut from one stretch of memory, and so are best copied side by side.
+  struct Interleaving {
+    size_t first_block, end_block;
+    uint64_t extent;
+  };
+  std::vector<Interleaving> interleavings_;
+};
 
 }  // namespace shmloader

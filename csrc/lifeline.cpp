@@ -29,7 +29,8 @@ struct {
 } watched;
 struct {
   pid_t worker;
-  const Status* status;
+  Status* status;
+  void (*interrupt)();
   char consumer_status_file[32];
 } signals;
 
@@ -60,7 +61,10 @@ bool consumer_catches_sigterm() {
 
 bool survives(int number, const siginfo_t& info) {
   if (getpid() != signals.worker) return false;  // A process that the dataset forked.
-  if (number == SIGINT) return true;
+  if (number == SIGINT) {
+    if (signals.status->interrupted.exchange(true) && signals.status->stop) signals.interrupt();
+    return true;
+  }
   if (info.si_pid == signals.worker) return false;
   // A trainer that handles SIGTERM wants to finish its step, and the whole group got the signal.
   const OnSigterm policy = signals.status->on_sigterm;
@@ -102,16 +106,19 @@ void die_with_consumer([[maybe_unused]] pid_t consumer, const Link& link) {
   }
 }
 
-void install_signal_handlers(pid_t consumer, const Link& link) {
+void meet_signals_for(pid_t consumer, const Link& link, void (*interrupt)()) {
+  signals.interrupt = interrupt;
   signals.worker = getpid();
   signals.status = &link.status();
   std::snprintf(signals.consumer_status_file, sizeof signals.consumer_status_file,
                 "/proc/%d/status", consumer);
+}
+
+void install_handler(int number) {
   struct sigaction action = {};
   action.sa_sigaction = handle;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGTERM, &action, nullptr);
+  sigaction(number, &action, nullptr);
 }
 
 void keep_freed_memory() {
@@ -123,6 +130,12 @@ void keep_freed_memory() {
   }
   mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The most that glibc accepts.
   mallopt(M_TRIM_THRESHOLD, 256 * kMiB);
+#endif
+}
+
+void return_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
 #endif
 }
 

@@ -66,17 +66,13 @@ py::Ref call_allocating_in_ring(PyObject* arguments) {
   return arrays::call_allocating_in_ring(function, argument);
 }
 
-py::Ref pack(PyObject* arguments) {
-  PyObject *collector, *skeleton;
-  py::parse(arguments, "OS", &collector, &skeleton);
-  return py::bytes(objects::pack(collector, skeleton, nullptr).message);
+py::Ref bind_codec(PyObject* arguments) {
+  objects::bind(arguments);
+  return py::none();
 }
 
-py::Ref unpack(PyObject* arguments) {
-  const char* message;
-  Py_ssize_t size;
-  py::parse(arguments, "y#", &message, &size);
-  return objects::rebuild(Unpacked({message, static_cast<size_t>(size)}, nullptr, 0));
+py::Ref unpack(PyObject* message) {
+  return objects::decode(Unpacked(py::view_of(message), nullptr, 0));
 }
 
 py::Ref create_module() {
@@ -88,8 +84,10 @@ py::Ref create_module() {
       py::function<empty_bytes>("empty_bytes"),
       py::function<stack>("stack"),
       py::function<call_allocating_in_ring>("call_allocating_in_ring"),
-      py::function<pack>("pack"),
-      py::function<unpack>("unpack"),
+      py::function<bind_codec>("bind_codec"),
+      py::function<objects::pack_into_bytes, METH_O>("pack"),
+      py::function<unpack, METH_O>("unpack"),
+      py::function<objects::leaf_at, METH_O>("leaf_at"),
       py::function<wait_for_result>("wait_for_result"),
       {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT,

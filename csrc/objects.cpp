@@ -11,47 +11,99 @@
 namespace shmloader::objects {
 namespace {
 
+// Set once by bind, and never freed.
+struct {
+  PyObject *leaf_at, *loads, *reduce_unusual, *registered, *definitions;
+} python;
+
+// The list of leaves that this thread is unpickling.
+thread_local PyObject* decoding = nullptr;
+
+// A persistent_id would be asked about every number and string. reducer_override is not.
 struct Collector {
   explicit Collector(PyObject* arguments) {
     py::parse(arguments, "pp", &takes_tensors, &takes_arrays);
   }
 
-  py::Ref persistent_id(PyObject* object) {
-    Leaf::Kind kind;
-    if (takes_tensors && tensors::is_plain(object)) {
-      kind = Leaf::kTensor;
-    } else if (takes_arrays && arrays::is_plain(object)) {
-      kind = Leaf::kArray;
-    } else if (PyBytes_CheckExact(object) &&
-               static_cast<uint64_t>(PyBytes_Size(object)) >= small_leaf_limit()) {
-      kind = Leaf::kBytes;
-    } else {
-      return py::none();
-    }
-    const auto [entry, is_new] = positions.emplace(object, found.size());
-    if (is_new) found.emplace_back(kind, py::Ref::borrow(object));
-    return py::Ref(PyLong_FromSize_t(entry->second));
+  py::Ref reduce(PyObject* object) {
+    if (takes_tensors && tensors::is_plain(object)) return take(Leaf::kTensor, object);
+    if (takes_arrays && arrays::is_plain(object)) return take(Leaf::kArray, object);
+    const bool is_unusual =
+        tensors::is_tensor(object) || arrays::is_array(object) ||
+        PyDict_GetItem(python.registered, reinterpret_cast<PyObject*>(Py_TYPE(object))) ||
+        (PyDict_Size(python.definitions) != 0 && PyCallable_Check(object));
+    if (!is_unusual) return py::Ref::borrow(Py_NotImplemented);
+    return py::Ref(PyObject_CallFunctionObjArgs(python.reduce_unusual, object, nullptr));
   }
 
-  py::Ref count(PyObject*) { return py::Ref(PyLong_FromSize_t(found.size())); }
+  py::Ref take(Leaf::Kind kind, PyObject* object) {
+    found.emplace_back(kind, py::Ref::borrow(object));
+    const auto position = static_cast<Py_ssize_t>(found.size() - 1);
+    return py::Ref(Py_BuildValue("O(n)", python.leaf_at, position));
+  }
 
-  using Found = std::vector<std::pair<Leaf::Kind, py::Ref>>;
-  Found take() {
-    positions.clear();
-    return std::exchange(found, {});
+  // The pickler passes a large bytes object on as it is.
+  py::Ref write(PyObject* piece) {
+    pieces.emplace_back(PyBytes_FromObject(piece));
+    return py::none();
   }
 
   int takes_tensors, takes_arrays;
-  Found found;
-  std::unordered_map<PyObject*, size_t> positions;
+  std::vector<std::pair<Leaf::Kind, py::Ref>> found;
+  std::vector<py::Ref> pieces;  // Of the pickle.
 };
 
-Leaf describe_bytes(PyObject* object) {
-  char* data;
-  Py_ssize_t size;
-  py::check(PyBytes_AsStringAndSize(object, &data, &size));
-  return {Leaf::kBytes, 0, 1, data, {size}, {1}};
-}
+// Takes all that a collector has as leaves, of which the pickle is the last, and keeps them alive.
+struct Collected {
+  explicit Collected(Collector& collector)
+      : found(std::exchange(collector.found, {})), owners(found.size()) {
+    const py::Ref list(PyList_New(0));
+    for (const auto& [kind, object] : found) {
+      if (kind == Leaf::kTensor) py::check(PyList_Append(list.get(), object.get()));
+    }
+    std::vector<tensors::Inspected> inspected = tensors::inspect(list.get());
+    leaves.reserve(found.size() + 1);
+    auto next_tensor = inspected.begin();
+    for (const auto& [kind, object] : found) {
+      if (kind == Leaf::kTensor) {
+        owners[leaves.size()] = std::move(next_tensor->owner);
+        leaves.push_back(std::move(next_tensor++->leaf));
+        leaves.back().storage = tensors::storage_id(object.get());
+      } else {
+        leaves.push_back(arrays::describe(object.get()));
+      }
+    }
+    join(std::exchange(collector.pieces, {}));
+  }
+
+  // Where they go into a ring, that is their only copy.
+  void join(const std::vector<py::Ref>& pieces) {
+    int64_t size = 0;
+    for (const py::Ref& piece : pieces) size += PyBytes_Size(piece.get());
+    pickle = allocate_leaf(static_cast<uint64_t>(size));
+    char* to = pickle->data();
+    for (const py::Ref& piece : pieces) {
+      const std::string_view part = py::view_of(piece.get());
+      copy_bytes(to, part.data(), part.size(), static_cast<size_t>(size));
+      to += part.size();
+    }
+    leaves.push_back({Leaf::kBytes, 0, 1, pickle->data(), {size}, {1}});
+  }
+
+  void drop(size_t leaf) {
+    if (leaf == found.size()) {
+      pickle = LeaseRef();
+    } else {
+      owners[leaf].reset();
+      found[leaf].second = py::Ref();
+    }
+  }
+
+  std::vector<std::pair<Leaf::Kind, py::Ref>> found;
+  std::vector<std::shared_ptr<void>> owners;
+  LeaseRef pickle;
+  std::vector<Leaf> leaves;
+};
 
 // The samples as leaves, or none if they are not all plain tensors or all plain arrays.
 std::vector<tensors::Inspected> describe_samples(PyObject* tuple) {
@@ -82,52 +134,48 @@ std::vector<tensors::Inspected> describe_samples(PyObject* tuple) {
 
 }  // namespace
 
+void bind(PyObject* arguments) {
+  py::parse(arguments, "OOOO!O!", &python.leaf_at, &python.loads, &python.reduce_unusual,
+            &PyDict_Type, &python.registered, &PyDict_Type, &python.definitions);
+  Py_INCREF(arguments);
+}
+
 void add_collector_class(PyObject* module) {
   using Class = py::Class<Collector>;
-  static PyMethodDef methods[] = {Class::method<&Collector::persistent_id, METH_O>("persistent_id"),
-                                  Class::method<&Collector::count, METH_NOARGS>("count"),
+  static PyMethodDef methods[] = {Class::method<&Collector::reduce, METH_O>("reduce"),
+                                  Class::method<&Collector::write, METH_O>("write"),
                                   {}};
   Class::add_to(module, "shmloader._C.Collector", methods);
 }
 
-Packed pack(PyObject* collector, PyObject* skeleton, RingWriter* ring) {
-  Collector::Found found = py::Class<Collector>::of(collector).take();
-  found.emplace_back(Leaf::kBytes, py::Ref::borrow(skeleton));
-
-  std::vector<tensors::Inspected> inspected;
-  {
-    const py::Ref list(PyList_New(0));
-    for (const auto& [kind, object] : found) {
-      if (kind == Leaf::kTensor) py::check(PyList_Append(list.get(), object.get()));
-    }
-    inspected = tensors::inspect(list.get());
-  }
-  std::vector<Leaf> leaves;
-  std::vector<std::shared_ptr<void>> owners(found.size());
-  leaves.reserve(found.size());
-  auto next_tensor = inspected.begin();
-  for (const auto& [kind, object] : found) {
-    if (kind == Leaf::kTensor) {
-      owners[leaves.size()] = std::move(next_tensor->owner);
-      leaves.push_back(std::move(next_tensor++->leaf));
-      leaves.back().storage = tensors::storage_id(object.get());
-    } else {
-      leaves.push_back((kind == Leaf::kArray ? arrays::describe : describe_bytes)(object.get()));
-    }
-  }
-
-  Packer packer(leaves, ring);
-  for (size_t i = 0; i < leaves.size(); ++i) {
-    if (!packer.holds(i)) continue;
-    owners[i].reset();
-    found[i].second = py::Ref();
+Packed pack_into_ring(PyObject* collector, RingWriter& ring) {
+  Collected collected(py::Class<Collector>::of(collector));
+  Packer packer(collected.leaves, &ring);
+  for (size_t i = 0; i < collected.leaves.size(); ++i) {
+    if (packer.holds(i)) collected.drop(i);
   }
   std::string message;
   py::without_gil([&] { message = packer.pack(); });
   return {std::move(message), packer.overflowed(), packer.sent_in_place()};
 }
 
-py::Ref rebuild(const Unpacked& unpacked) {
+py::Ref pack_into_bytes(PyObject* object) {
+  Collector& collector = py::Class<Collector>::of(object);
+  if (collector.found.empty() && collector.pieces.size() == 1)
+    return std::move(collector.pieces[0]);
+  const Collected collected(collector);
+  Packer packer(collected.leaves, nullptr);
+  py::Ref message(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(packer.reserve())));
+  packer.write(PyBytes_AsString(message.get()));
+  return message;
+}
+
+py::Ref leaf_at(PyObject* position) {
+  if (decoding == nullptr) throw std::runtime_error("only shmloader can read this pickle");
+  return py::Ref(PyObject_GetItem(decoding, position));
+}
+
+py::Ref decode(const Unpacked& unpacked) {
   const std::vector<Leaf>& leaves = unpacked.leaves;
   const auto storage_of = [&](size_t i) -> const Unpacked::Storage& {
     return unpacked.storages[unpacked.placements[i].block];
@@ -164,11 +212,14 @@ py::Ref rebuild(const Unpacked& unpacked) {
     } else if (leaves[i].kind == Leaf::kArray) {
       object = arrays::make(leaves[i], storage.lease);
     } else {
-      object = py::bytes({leaves[i].data, storage.size});
+      constexpr int kReadOnly = 0x100;
+      object = py::Ref(PyMemoryView_FromMemory(leaves[i].data, leaves[i].sizes[0], kReadOnly));
     }
     PyList_SetItem(list.get(), static_cast<Py_ssize_t>(i), object.release());
   }
-  return list;
+  const Scoped scope(decoding, list.get());
+  PyObject* pickle = PyList_GetItem(list.get(), static_cast<Py_ssize_t>(leaves.size()) - 1);
+  return py::Ref(PyObject_CallFunctionObjArgs(python.loads, pickle, nullptr));
 }
 
 py::Ref stack(PyObject* sequence, bool arrays_stay_arrays) {

@@ -9,7 +9,10 @@
 
 namespace shmloader::objects {
 
-// `Collector` gathers a pickle's leaves, as its persistent_id.
+// Takes the Python objects that this file calls; see shmloader/_codec.py.
+void bind(PyObject* arguments);
+
+// `Collector` is a pickler's file and its reducer_override, and gathers the pickle and its leaves.
 void add_collector_class(PyObject* module);
 
 struct Packed {
@@ -18,10 +21,15 @@ struct Packed {
   bool sent_in_place;
 };
 
-// Packs what `collector` gathered, then the pickle itself, and leaves the collector empty.
-Packed pack(PyObject* collector, PyObject* skeleton, RingWriter* ring);
-// The list of a message's leaves; the last is its pickle.
-py::Ref rebuild(const Unpacked& unpacked);
+// These pack the leaves that `collector` gathered, then the pickle, and leave the collector empty.
+Packed pack_into_ring(PyObject* collector, RingWriter& ring);
+// A self-contained bytes object: the bare pickle if there is no leaf, and else a message.
+py::Ref pack_into_bytes(PyObject* collector);
+
+// Unpickles a message's last leaf, with the others in their places.
+py::Ref decode(const Unpacked& unpacked);
+// What the pickle calls for each of those.
+py::Ref leaf_at(PyObject* position);
 
 // Stacks contiguous samples of one shape and dtype into a new leaf; None for any other samples.
 // Tensors give a tensor, and arrays give a tensor or an array.

@@ -13,12 +13,6 @@ struct ParcelHeader {
   uint64_t block_count, leaf_count;
 };
 
-struct BlockRecord {
-  Span span;        // Zeros if the block is in the parcel,
-  uint64_t offset;  // and then where.
-  uint64_t size;
-};
-
 // Followed by `rank` sizes and `rank` strides.
 struct LeafRecord {
   Leaf::Kind kind;
@@ -65,44 +59,52 @@ LeaseRef Packer::allocate(uint64_t size) {
 
 std::string Packer::pack() {
   ForkLock lock;  // A fork by another thread would detach the spans that we are filling.
+  std::string message(reserve(), '\0');
+  write(message.data());
+  return message;
+}
+
+uint64_t Packer::reserve() {
   const std::vector<Block>& blocks = layout_.blocks;
   uint64_t parcel_size = sizeof(ParcelHeader) + blocks.size() * sizeof(BlockRecord);
   for (const Leaf& leaf : leaves_) {
     parcel_size += sizeof(LeafRecord) + 2 * leaf.sizes.size() * sizeof(int64_t);
   }
-  uint64_t total_size = 0;
-  for (const Block& block : blocks) total_size += block.size;
-
-  // All that can fail comes first, while unwinding still returns the spans.
-  std::vector<LeaseRef> spans(blocks.size());
-  std::vector<BlockRecord> records(blocks.size());
+  spans_.resize(blocks.size());
+  records_.resize(blocks.size());
+  targets_.resize(blocks.size());
   for (size_t b = 0; b < blocks.size(); ++b) {
-    records[b].size = blocks[b].size;
+    records_[b].size = blocks[b].size;
     if (held_[b] && ring_->can_publish(held_[b])) {
-      spans[b] = std::move(held_[b]);
-      sent_in_place_ = true;
-    } else if (blocks[b].size >= small_leaf_limit() && (spans[b] = allocate(blocks[b].size))) {
-      write_block(blocks[b], spans[b]->data(), total_size);
+      spans_[b] = std::move(held_[b]);
+      sent_in_place_ |= b != layout_.placements.back().block;
+    } else if (blocks[b].size >= small_leaf_limit() && (spans_[b] = allocate(blocks[b].size))) {
+      targets_[b] = spans_[b]->data();
     } else {
-      records[b].offset = round_up(parcel_size, kAlignment);
-      parcel_size = records[b].offset + blocks[b].size;
+      records_[b].offset = round_up(parcel_size, kAlignment);
+      parcel_size = records_[b].offset + blocks[b].size;
     }
   }
-  LeaseRef parcel = parcel_size > kMostMessageBytes ? allocate(parcel_size) : LeaseRef();
-  std::string message(sizeof(Span) + (parcel ? 0 : parcel_size), '\0');
+  if (parcel_size > kMostMessageBytes) parcel_ = allocate(parcel_size);
+  return sizeof(Span) + (parcel_ ? 0 : parcel_size);
+}
 
-  char* const start = parcel ? parcel->data() : message.data() + sizeof(Span);
+void Packer::write(char* message) {
+  const std::vector<Block>& blocks = layout_.blocks;
+  char* const start = parcel_ ? parcel_->data() : message + sizeof(Span);
   for (size_t b = 0; b < blocks.size(); ++b) {
-    if (spans[b]) {
-      records[b].span = ring_->publish(std::move(spans[b]));
-    } else {
-      write_block(blocks[b], start + records[b].offset, total_size);
-    }
+    if (!spans_[b]) targets_[b] = start + records_[b].offset;
+  }
+  layout_.write(targets_);
+
+  // Nothing fails from here on. Until here, unwinding returns the spans.
+  for (size_t b = 0; b < blocks.size(); ++b) {
+    if (spans_[b]) records_[b].span = ring_->publish(std::move(spans_[b]));
   }
   char* cursor = start;
   const ParcelHeader header{blocks.size(), leaves_.size()};
   put(cursor, &header);
-  put(cursor, records.data(), records.size());
+  put(cursor, records_.data(), records_.size());
   for (size_t i = 0; i < leaves_.size(); ++i) {
     const Leaf& leaf = leaves_[i];
     const LeafRecord record{leaf.kind, leaf.dtype, leaf.item_size, layout_.placements[i],
@@ -112,11 +114,8 @@ std::string Packer::pack() {
     put(cursor, leaf.sizes.data(), record.rank);
     put(cursor, (block.compacted ? block.strides : leaf.strides).data(), record.rank);
   }
-  if (parcel) {
-    const Span span = ring_->publish(std::move(parcel));
-    std::memcpy(message.data(), &span, sizeof span);
-  }
-  return message;
+  const Span span = parcel_ ? ring_->publish(std::move(parcel_)) : Span{};
+  put(message, &span);
 }
 
 Unpacked::Unpacked(std::string_view message, RingReader* ring, uint64_t attachment) {

@@ -15,6 +15,12 @@
 
 namespace shmloader {
 
+struct BlockRecord {
+  Span span;        // Zeros if the block is in the parcel,
+  uint64_t offset;  // and then where.
+  uint64_t size;
+};
+
 class Packer {
  public:
   // Without a ring, everything goes into the message. `leaves` must outlive the packer.
@@ -24,9 +30,12 @@ class Packer {
   // before pack(): memory in the ring that nobody else can reach is sent without a copy.
   bool holds(size_t leaf) const;
   std::string pack();
+  // Without a ring, pack() can be done in two steps, into memory of the caller's choice.
+  uint64_t reserve();
+  void write(char* message);
   // Whether the ring had no room for something large.
   bool overflowed() const { return overflowed_; }
-  // Whether any leaf was sent without a copy.
+  // Whether any leaf but the last, which is the pickle, was sent without a copy.
   bool sent_in_place() const { return sent_in_place_; }
 
  private:
@@ -35,7 +44,11 @@ class Packer {
   const std::vector<Leaf>& leaves_;
   RingWriter* const ring_;
   const Layout layout_;
-  std::vector<LeaseRef> held_;  // For each block, the allocation that it fills, if any.
+  std::vector<LeaseRef> held_;   // For each block, the allocation that it fills, if any.
+  std::vector<LeaseRef> spans_;  // For each block, unless it goes into the parcel.
+  std::vector<BlockRecord> records_;
+  std::vector<char*> targets_;  // Where each block is copied to; null if it is sent in place.
+  LeaseRef parcel_;             // Unless the parcel goes into the message.
   bool overflowed_ = false;
   bool sent_in_place_ = false;
 };

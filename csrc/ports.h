@@ -10,8 +10,15 @@ namespace shmloader {
 struct MessageHeader {
   long long kind, id;
   long long ticket;  // Of a task that either side may claim; otherwise negative.
+  Span stashed;      // Where in the ring a task's body is, unless it follows.
   double busy_s;     // What a result cost its worker.
 };
+
+inline MessageHeader header_of(const std::string& message) {
+  MessageHeader header{};
+  message.copy(reinterpret_cast<char*>(&header), sizeof header);
+  return header;
+}
 
 void add_consumer_classes(PyObject* module);
 py::Ref wait_for_result(PyObject* arguments);

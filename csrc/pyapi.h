@@ -13,6 +13,22 @@
 
 #include "region.h"
 
+namespace shmloader {
+
+// Sets a pointer for as long as it lives.
+template <class T>
+class Scoped {
+ public:
+  Scoped(T*& slot, T* value) : slot_(slot), before_(std::exchange(slot, value)) {}
+  ~Scoped() { slot_ = before_; }
+
+ private:
+  T*& slot_;
+  T* before_;
+};
+
+}  // namespace shmloader
+
 namespace shmloader::py {
 
 // Thrown when a Python exception is already set.
@@ -51,6 +67,14 @@ inline Ref bytes(std::string_view text) {
 }
 inline void check(int status) {
   if (status < 0) throw Error{};
+}
+
+// The contents of a bytes object.
+inline std::string_view view_of(PyObject* object) {
+  char* data;
+  Py_ssize_t size;
+  check(PyBytes_AsStringAndSize(object, &data, &size));
+  return {data, static_cast<size_t>(size)};
 }
 
 template <class... Outputs>
@@ -102,12 +126,12 @@ PyObject* guarded(Body body) {
   return nullptr;
 }
 
-template <Ref (*kFunction)(PyObject* arguments)>
+template <Ref (*kFunction)(PyObject* arguments), int kFlags = METH_VARARGS>
 PyMethodDef function(const char* name) {
   const auto call = [](PyObject*, PyObject* arguments) {
     return guarded([&] { return kFunction(arguments); });
   };
-  return {name, call, METH_VARARGS, nullptr};
+  return {name, call, kFlags, nullptr};
 }
 
 // A Python class whose instances each own one T. Python calls `T(arguments)`, and methods that

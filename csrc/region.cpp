@@ -72,15 +72,23 @@ Fd open_unlinked_shm() {
   }
 }
 
-// Returns false where the kernel cannot do it (before Linux 5.14, and elsewhere).
-bool populate([[maybe_unused]] char* start, [[maybe_unused]] uint64_t size,
+// Only a hint: some kernels answer that they have done it, and do nothing.
+void populate([[maybe_unused]] char* start, [[maybe_unused]] uint64_t size,
               [[maybe_unused]] bool for_writing) {
 #ifdef __linux__
   constexpr int kPopulateRead = 22, kPopulateWrite = 23;  // Older headers lack the names.
-  return madvise(start, size, for_writing ? kPopulateWrite : kPopulateRead) == 0;
-#else
-  return false;
+  madvise(start, size, for_writing ? kPopulateWrite : kPopulateRead);
 #endif
+}
+
+// Private mappings count against `ulimit -d`, but Linux lets one that replaces another go past
+// the limit. Every later allocation of the program would then fail.
+bool data_limit_has_room(uint64_t size) {
+  if (soft_limit(RLIMIT_DATA) == UINT64_MAX) return true;
+  const uint64_t wanted = 2 * size + 64 * kMiB;
+  void* probe = mmap(nullptr, wanted, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return probe != MAP_FAILED && munmap(probe, wanted) == 0;
 }
 
 }  // namespace
@@ -163,6 +171,26 @@ void SharedFile::punch([[maybe_unused]] Span span) const noexcept {
 #endif
 }
 
+bool SharedFile::write(uint64_t offset, std::string_view bytes) const noexcept {
+  while (!bytes.empty()) {
+    const ssize_t done = pwrite(fd(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done <= 0) return false;
+    offset += static_cast<uint64_t>(done);
+    bytes.remove_prefix(static_cast<size_t>(done));
+  }
+  return true;
+}
+
+void SharedFile::read(Span span, char* to) const {
+  for (uint64_t at = 0; at < span.size;) {
+    const ssize_t done = pread(fd(), to + at, span.size - at, static_cast<off_t>(span.offset + at));
+    if (done < 0 && errno == EINTR) continue;
+    if (done <= 0) throw_errno("shmloader cannot read its shared memory");
+    at += static_cast<uint64_t>(done);
+  }
+}
+
 Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
   void* base = mmap(nullptr, span.size, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(),
                     static_cast<off_t>(span.offset));
@@ -188,16 +216,20 @@ void Mapping::prefault(Span span, bool written_before) const noexcept {
   populate(at(span.offset), span.size, !written_before);
 }
 
-bool Mapping::make_private(const SharedFile& file) noexcept {
-  is_private_ =
-      mmap(base_, span_.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-           file.fd(), static_cast<off_t>(span_.offset)) != MAP_FAILED;
+void Mapping::make_private(const SharedFile& file) noexcept {
+  if (is_private_ || !data_limit_has_room(span_.size)) return;
+  const auto remap = [&](int sharing) {
+    return mmap(base_, span_.size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file.fd(),
+                static_cast<off_t>(span_.offset)) != MAP_FAILED;
+  };
+  is_private_ = remap(MAP_PRIVATE | MAP_NORESERVE);
   private_mappings += is_private_;
-  return is_private_;
+  // A remap that fails may have removed the old mapping. The file still has all that it showed.
+  if (!is_private_) remap(MAP_SHARED);
 }
 
 void Mapping::copy_pages(Span span) const noexcept {
-  if (populate(at(span.offset), span.size, true)) return;
+  populate(at(span.offset), span.size, true);
   for (uint64_t offset = span.offset; offset < span.end(); offset += page_size()) {
     // A store that changes nothing, even if another thread is writing the same byte.
     volatile char* byte = at(offset);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace shmloader {
@@ -72,6 +73,9 @@ class SharedFile {
   void commit(Span span) const;
   // Gives the pages of `span` back to the OS, where it can take them.
   void punch(Span span) const noexcept;
+  // These copy without a mapping. `write` returns false if the file cannot take the bytes.
+  [[nodiscard]] bool write(uint64_t offset, std::string_view bytes) const noexcept;
+  void read(Span span, char* to) const;
 
  private:
   Fd fd_;
@@ -91,9 +95,11 @@ class Mapping {
 
   // Fills page tables in one call instead of one fault a page. Only a hint.
   void prefault(Span span, bool written_before) const noexcept;
-  // Turns the mapping copy-on-write in one atomic step, keeping its address and contents.
-  [[nodiscard]] bool make_private(const SharedFile& file) noexcept;
-  // How many mappings of this process make_private has been called on.
+  // Turns the mapping copy-on-write in one atomic step, keeping its address and contents. Where
+  // the system refuses, or `ulimit -d` would leave the program no room, it stays shared.
+  void make_private(const SharedFile& file) noexcept;
+  bool is_private() const { return is_private_; }
+  // How many mappings of this process are private.
   static uint64_t private_count();
   // After make_private: copies the pages of `span`, so that they stop following the file.
   void copy_pages(Span span) const noexcept;

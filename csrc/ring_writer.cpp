@@ -14,8 +14,14 @@ LeaseRef RingWriter::allocate(uint64_t size) {
   const bool warm = span.has_value();
   if (!span) span = free_.best_fit(size);
   if (!span && grow(size)) span = free_.best_fit(size);
-  if (!span || !prepare(*span, warm)) return {};
-  LeaseRef leased = lease(*span);
+  if (!span) return {};
+  std::shared_ptr<Mapping> view = view_of(*span);
+  if (!ready_.contains(*span)) {
+    if (!warm && !commit(*span)) return {};
+    view->prefault(*span, warm);
+    ready_.add(*span);
+  }
+  LeaseRef leased = lease(*span, std::move(view));
   free_.remove(*span);
   warm_.remove(*span);
   return leased;
@@ -35,22 +41,37 @@ Span RingWriter::publish(LeaseRef lease) {
   return surrender(std::move(lease));
 }
 
-void RingWriter::take_back(Span span) noexcept {
+void RingWriter::take_back(Span span) {
   free_.add(span);
   warm_.add(span);
 }
 
+bool RingWriter::prepare_fork() noexcept {
+  // The reader reuses our spans when we exit, and knows nothing of our children.
+  detach_leases();
+  return true;
+}
+
 void RingWriter::collect_returns() {
-  while (returns_.pull() && returns_.peek()) {
+  ForkLock lock;
+  while (is_open() && (returns_.pull(), returns_.peek())) {
     ReturnedSpan returned;
     std::memcpy(&returned, returns_.take().data(), sizeof returned);
-    free_.add(returned.span);
-    if (returned.warm) {
-      warm_.add(returned.span);
-    } else {
-      ready_.remove(returned.span);
+    if (returned.span.size == 0) {
+      ready_ = Extents();
+      std::exchange(warm_, Extents()).for_each([&](Span span) { file().punch(span); });
+      continue;
     }
+    if (!returned.warm) ready_.remove(returned.span);
+    free_.add(returned.span);
+    if (returned.warm) warm_.add(returned.span);
   }
+}
+
+void RingWriter::unstash(Span span, char* to) {
+  ForkLock lock;
+  file().read(span, to);
+  ++header().stashes_read;
 }
 
 bool RingWriter::grow(uint64_t size) {
@@ -66,7 +87,7 @@ bool RingWriter::grow(uint64_t size) {
       if (add_segment(wanted)) break;
       if (wanted == size) return false;
     } catch (const Shortage&) {
-      if (wanted == size) throw;
+      if (wanted == size && !drop_views()) throw;
     }
   }
   free_.add(segments().back());
@@ -94,15 +115,6 @@ bool RingWriter::commit(Span span) {
     undo();
     return false;
   }
-  return true;
-}
-
-bool RingWriter::prepare(Span span, bool warm) {
-  if (ready_.contains(span)) return true;
-  const Mapping& view = *view_of(span);
-  if (!warm && !commit(span)) return false;
-  view.prefault(span, warm);
-  ready_.add(span);
   return true;
 }
 

@@ -20,13 +20,16 @@ class RingWriter final : public Ring {
   bool can_publish(const LeaseRef& lease) const;
   // Gives the span to the reader, which must be told of it.
   Span publish(LeaseRef lease);
+  // Takes in what the reader has sent: spans, and requests to shrink.
+  void collect_returns();
+  // Reads the oldest unread result of RingReader::stash.
+  void unstash(Span span, char* to);
 
  private:
-  void take_back(Span span) noexcept override;
-  void collect_returns();
+  void take_back(Span span) override;
+  bool prepare_fork() noexcept override;
   bool grow(uint64_t size);
   bool commit(Span span);
-  bool prepare(Span span, bool warm);
 
   Receiver returns_;
   Extents free_;

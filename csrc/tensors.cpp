@@ -20,17 +20,6 @@ struct {
 thread_local std::vector<Inspected>* inspected = nullptr;
 thread_local const std::vector<Blueprint>* to_make = nullptr;
 
-template <class T>
-class Scoped {
- public:
-  Scoped(T*& slot, T* value) : slot_(slot), before_(std::exchange(slot, value)) {}
-  ~Scoped() { slot_ = before_; }
-
- private:
-  T*& slot_;
-  T* before_;
-};
-
 void ok(AOTITorchError status) {
   if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("torch refused a shmloader tensor");
 }
@@ -147,6 +136,10 @@ void bind(PyObject* arguments) {
   python.is_neg = name("is_neg");
   python.untyped_storage = name("untyped_storage");
   python.lease_attribute = name("_shmloader_memory");
+}
+
+bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(python.tensor_class));
 }
 
 bool is_bare(PyObject* object) {

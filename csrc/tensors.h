@@ -14,6 +14,8 @@ namespace shmloader::tensors {
 // Takes the Python objects that this file calls; see shmloader/_native.py.
 void bind(PyObject* arguments);
 
+// Of the class torch.Tensor, or a subclass.
+bool is_tensor(PyObject* object);
 // Of exactly the class torch.Tensor, and needing no gradient.
 bool is_bare(PyObject* object);
 // Bare, and fully described by its dtype, sizes, strides and bytes in CPU memory.

@@ -92,6 +92,16 @@ void Link::request_stop() {
   wake_peer();
 }
 
+void Link::request_trim() {
+  status().trim = true;
+  wake_peer();
+}
+
+bool Link::has_room_for(uint64_t size) {
+  std::lock_guard lock(mutex_);
+  return out_.has_room_for(sizeof(double) + size);
+}
+
 bool Link::hung_up() const {
   pollfd end{bell(), POLLIN, 0};
   return poll(&end, 1, 0) > 0 && (end.revents & (POLLHUP | POLLERR)) != 0;
@@ -154,6 +164,7 @@ int Link::wait_for_message(const std::vector<Link*>& links, double timeout_s) {
 int Link::wait_for_task() {
   return sleep_until({this}, -1, [&]() -> std::optional<int> {
     if (status().stop) return kHungUp;
+    if (status().trim && status().trim.exchange(false)) return kAskedToTrim;
     if (pump()) return 0;
     return std::nullopt;
   });

@@ -18,7 +18,9 @@ enum class OnSigterm : uint32_t { kDieUnlessConsumerCatches, kIgnore, kDie };
 
 // Words that both sides read at any time. In shared memory; starts as zeros.
 struct Status {
-  std::atomic<bool> stop;             // Consumer: finish the current task and exit.
+  std::atomic<bool> stop;             // Consumer: finish the current sample and exit.
+  std::atomic<bool> trim;             // Consumer: give your spare memory back to the OS.
+  std::atomic<bool> interrupted;      // Worker: Ctrl-C was pressed during the current task.
   std::atomic<OnSigterm> on_sigterm;  // Consumer.
   std::atomic<bool> started;          // Worker: it is ready for its first task.
   std::atomic<uint64_t> claimed;      // Either: how many of the worker's tasks have an owner.
@@ -35,7 +37,7 @@ double monotonic_seconds();
 // One end. Any thread may call any method, but only one may wait at a time.
 class Link {
  public:
-  enum Wake : int { kTimedOut = -1, kInterrupted = -2, kHungUp = -3 };
+  enum Wake : int { kTimedOut = -1, kInterrupted = -2, kHungUp = -3, kAskedToTrim = -4 };
 
   // The memory for a new link whose task channel holds at least `task_bytes`.
   static SharedFile create_file(uint64_t task_bytes);
@@ -48,7 +50,10 @@ class Link {
   // Never blocks: later calls to any method send what did not fit.
   void send(std::string_view head, std::string_view body);
   std::optional<std::string> receive();
+  // Whether `send` would send that many bytes whole, at once.
+  bool has_room_for(uint64_t size);
   void request_stop();
+  void request_trim();
   // Whether the peer has closed its end of the bell.
   bool hung_up() const;
 

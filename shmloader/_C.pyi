@@ -15,33 +15,49 @@ class Memory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Collector:
-    """Gathers a pickle's plain tensors, plain arrays and large bytes objects."""
+    """A pickler's file and its `reducer_override`. It gathers the pickle and the plain leaves."""
 
     def __init__(self, tensors: bool, arrays: bool, /) -> None: ...
-    def persistent_id(self, obj: object, /) -> int | None: ...
-    def count(self) -> int: ...
+    def reduce(self, obj: object, /) -> Any: ...
+    def write(self, piece: bytes, /) -> None: ...
+
+class Parcel:
+    """A result that has arrived, and holds its spans."""
+
+    def open(self) -> Any:
+        """Makes its leaves and unpickles it. Once only."""
+
+class Tally:
+    def bytes(self) -> int:
+        """What the live batches of the ports that were given this tally hold."""
 
 class Ring:
     def __init__(self, initial_bytes: int, /) -> None: ...
     def fileno(self) -> int: ...
     def usage(self) -> tuple[int, int]:
-        """Bytes with pages behind them, and how many of those the user holds."""
+        """Bytes that have pages and are in no batch, and how many batches it has carried."""
+    def shrink(self) -> None:
+        """Gives those pages back. Its worker, if it has one, does that when it is next idle."""
     def begin_epoch(self) -> None: ...
     def close(self) -> None: ...
 
 class ConsumerPort:
     """The consumer's end of one worker. It duplicates `bell`."""
 
-    def __init__(self, ring: Ring, depth: int, task_bytes: int, bell: int, /) -> None: ...
+    def __init__(
+        self, ring: Ring, tally: Tally, depth: int, task_bytes: int, bell: int, /
+    ) -> None: ...
     def take_link_fd(self) -> int:
         """The descriptor that the worker needs. The caller closes it."""
     def send(self, kind: int, id: int, ticket: int, body: bytes, /) -> None:
         """Never blocks. Tickets count from 0; a task with -1 cannot be claimed."""
-    def receive(self) -> tuple[int, int, float, int, list[Any] | Exception] | None:
-        """The next result's kind, id, seconds in the worker, bytes and leaves."""
+    def receive(self) -> tuple[int, int, Parcel, float, int] | None:
+        """The next result's kind, id, contents, seconds in the worker and bytes."""
     def claim(self, ticket: int, /) -> bool:
         """Takes back the task that the worker would start next, if this is its ticket."""
     def started(self) -> bool: ...
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C was pressed during its task. After a stop, a second SIGINT raises."""
     def hung_up(self) -> bool: ...
     def times(self) -> tuple[float, float, float, float]:
         """Seconds in fetch, collate, hand-off and idle."""
@@ -58,15 +74,12 @@ class WorkerPort:
     def __init__(self, link_fd: int, ring_fd: int, bell: int, consumer_pid: int, /) -> None: ...
     def next_task(self) -> tuple[int, int, bytes] | None:
         """Waits for a task's kind, id and body. None means exit."""
+    def stop_flag(self) -> Sequence[int]:
+        """One byte, which is set once the worker should exit."""
+    def handle_signal(self, number: int, /) -> None:
+        """Installs the worker's handler for SIGINT or SIGTERM."""
     def publish(
-        self,
-        kind: int,
-        id: int,
-        leaves: Collector,
-        skeleton: bytes,
-        fetch: float,
-        collate: float,
-        /,
+        self, kind: int, id: int, value: Collector, fetch: float, collate: float, /
     ) -> bool:
         """Sends a result, and returns whether it did not fit into the ring."""
 
@@ -83,11 +96,20 @@ def stack(samples: Sequence[Any], arrays_stay_arrays: bool, /) -> Any:
     """Stacks like `empty_bytes` allocates. None unless the samples are plain and alike."""
 
 def call_allocating_in_ring(function: Callable[[_T], _R], argument: _T, /) -> _R: ...
-def pack(leaves: Collector, skeleton: bytes, /) -> bytes:
-    """A self-contained message. Its first byte is zero."""
+def bind_codec(
+    leaf_at: object,
+    loads: object,
+    reduce_unusual: object,
+    registered: dict[type, Any],
+    definitions: dict[int, Any],
+    /,
+) -> None: ...
+def leaf_at(position: int, /) -> Any:
+    """What a pickle calls for a leaf."""
 
-def unpack(message: bytes, /) -> list[Any]:
-    """The leaves, then the skeleton."""
+def pack(value: Collector, /) -> bytes:
+    """A bare pickle, or a self-contained message. The first byte of a message is zero."""
 
+def unpack(message: bytes, /) -> Any: ...
 def wait_for_result(ports: list[ConsumerPort], timeout: float, /) -> int:
     """The position of the port with the oldest result, or a negative number such as HUNG_UP."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from . import _patching, _serving
+from . import _attributes, _patching, _serving
 from ._options import Options
 
 
@@ -22,22 +23,37 @@ def hook() -> None:
 
 def _patch(module: Any) -> None:
     try:
-        functions = module.prepare_data_loader, module.skip_first_batches
         adapter, wrappers = (
             module.DataLoaderAdapter,
             (module.DataLoaderShard, module.DataLoaderDispatcher),
         )
+        hooks = [
+            (_undecorated(module, "prepare_data_loader"), _rebuild),
+            (_undecorated(module, "skip_first_batches"), _rebuild),
+            (_undecorated(adapter, "load_state_dict"), _load_state_dict),
+            *((_undecorated(wrapper, "set_epoch"), _set_epoch) for wrapper in wrappers),
+        ]
     except AttributeError:
         _serving.warn_once(
             "This version of accelerate replaces shmloader's loader with a stock one, and drops "
             "its options. Upgrade accelerate, or call shmloader.install() to keep the pool."
         )
         return
-    for function in functions:
-        _patching.wrap_in_place(function, _rebuild)
-    _patching.wrap_in_place(adapter.load_state_dict, _load_state_dict)
-    for wrapper in wrappers:
-        _patching.wrap_in_place(wrapper.set_epoch, _set_epoch)
+    for function, wrapper in hooks:
+        _patching.wrap_in_place(function, wrapper)
+
+
+def _undecorated(owner: Any, name: str) -> types.FunctionType:
+    """accelerate's own function, which another library may have wrapped in any way."""
+    outermost = inspect.unwrap(getattr(owner, name))
+    for _, found in _attributes.reachable(outermost, name, through_code=True):
+        if (
+            type(found) is types.FunctionType
+            and found.__code__.co_name == name
+            and found.__globals__["__name__"] == "accelerate.data_loader"
+        ):
+            return found
+    raise AttributeError(name)
 
 
 def _ours_in(loader: Any) -> Any:

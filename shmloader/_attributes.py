@@ -67,6 +67,7 @@ def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
         for cls in filter(is_users, type(value).__mro__):
             yield from ((f".{name}", child) for name, child in list(vars(cls).items()))
     elif is_users(value):
+        yield from ((f"'s default {at}", each) for at, each in enumerate(value.__defaults__ or ()))
         code, module = value.__code__, value.__globals__
         yield from ((f"'s {name}", module[name]) for name in code.co_names if name in module)
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import io
 import pickle
 import types
 import weakref
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 from . import _compat, _reducers
-from ._native import native
+from ._native import AVAILABLE, native
 
 # Read on every use, because libraries register their reducers when a dataset first imports them.
 _REGISTERED: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
@@ -42,49 +41,43 @@ def _original(key: int) -> Any:
     return _originals[key]
 
 
+def _reduce_unusual(obj: Any) -> Any:
+    cls = type(obj)
+    if isinstance(obj, (type, types.FunctionType)):
+        return (_original, (_copies[id(obj)][0],)) if id(obj) in _copies else NotImplemented
+    if reducer := _REGISTERED.get(cls) or copyreg.dispatch_table.get(cls):
+        return _OURS.get(reducer, reducer)(obj)
+    if cls is np.ndarray:
+        return _reducers.reduce_array(obj)
+    if isinstance(obj, torch.Tensor):
+        return _reducers.reduce_subclass(obj)
+    return NotImplemented
+
+
+if AVAILABLE:
+    native.bind_codec(native.leaf_at, pickle.loads, _reduce_unusual, _REGISTERED, _copies)
+
+
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        cls = type(obj)
-        if isinstance(obj, (type, types.FunctionType)):
-            return (_original, (_copies[id(obj)][0],)) if id(obj) in _copies else NotImplemented
-        if reducer := _REGISTERED.get(cls) or copyreg.dispatch_table.get(cls):
-            return _OURS.get(reducer, reducer)(obj)
-        if cls is np.ndarray:
-            return _reducers.reduce_array(obj)
-        if isinstance(obj, torch.Tensor):
-            return _reducers.reduce_subclass(obj)
-        return NotImplemented
+    """A subclass, so that an instance can have a `reducer_override`."""
 
 
-class _Unpickler(pickle.Unpickler):
-    """A subclass, because Python 3.13.0 lets only those set `persistent_load`."""
-
-
-def encode(obj: object) -> tuple[native.Collector, bytes]:
+def encode(obj: object) -> native.Collector:
     """Afterwards only the collector refers to the leaves, if the caller drops `obj`."""
-    leaves = native.Collector(
+    collector = native.Collector(
         _REGISTERED[torch.Tensor] is _compat.reduce_tensor,
         np.ndarray not in _REGISTERED and np.ndarray not in copyreg.dispatch_table,
     )
-    skeleton = io.BytesIO()
-    pickler = _Pickler(skeleton)
-    pickler.persistent_id = leaves.persistent_id  # type: ignore[method-assign]
+    pickler = _Pickler(collector, 4)
+    pickler.reducer_override = collector.reduce  # type: ignore[method-assign]
     pickler.dump(obj)
-    return leaves, skeleton.getvalue()
-
-
-def decode(leaves: list[Any]) -> Any:
-    """`leaves` ends with the skeleton."""
-    unpickler = _Unpickler(io.BytesIO(leaves[-1]))
-    unpickler.persistent_load = leaves.__getitem__  # type: ignore[method-assign]
-    return unpickler.load()
+    return collector
 
 
 def dumps(obj: object) -> bytes:
     """Self-contained bytes, for what travels outside the ring."""
-    leaves, skeleton = encode(obj)
-    return native.pack(leaves, skeleton) if leaves.count() else skeleton
+    return _compat.outside_modes(lambda: native.pack(encode(obj)))
 
 
 def loads(data: bytes) -> Any:
-    return decode(native.unpack(data)) if data[0] == 0 else pickle.loads(data)
+    return _compat.outside_modes(native.unpack, data) if data[0] == 0 else pickle.loads(data)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.multiprocessing import reductions
+from torch.utils import _python_dispatch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
+
+_T = TypeVar("_T")
+
+_transforms_are_active = torch._C._are_functorch_transforms_active
+_dispatch_mode_count = torch._C._len_torch_dispatch_stack
+_function_modes_are_active = torch._C._is_torch_function_mode_enabled
 
 collate_with = collate.collate
 collate_fn_map = collate.default_collate_fn_map
@@ -67,6 +75,44 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()
 
 
+def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Calls a function that uses our operators, out of sight of torch.func and of torch's modes."""
+    if not (_transforms_are_active() or _dispatch_mode_count() or _function_modes_are_active()):
+        return function(*arguments)
+    with (
+        torch._C._DisableFuncTorch(),
+        _python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+    ):
+        return function(*arguments)
+
+
+def thread_modes() -> tuple[Any, ...]:
+    """The thread-local settings of torch that can change what dataset code gives."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        _transforms_are_active(),
+        _dispatch_mode_count(),
+        torch._C._len_torch_function_stack(),
+    )
+
+
+def stocks_refusal(loader: DataLoader[Any]) -> str:
+    """The words with which stock would refuse to iterate a loader that has a bad option."""
+    rows: Any = ()
+    twin = DataLoader(rows, timeout=loader.timeout, generator=torch.Generator())
+    twin.num_workers, twin.prefetch_factor = loader.num_workers, loader.prefetch_factor
+    names = "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"
+    stock = getattr(dataloader, names[bool(loader.num_workers)])
+    try:
+        type("Refusing", (stock,), {"__del__": lambda _: None})(twin)  # It has nothing to stop.
+    except AssertionError as error:
+        return str(error)
+    return ""
+
+
 def pin(batch: Any, device_type: str | None) -> Any:
     return pin_memory.pin_memory(batch, device_type)
 
@@ -90,15 +136,6 @@ def set_iteration_methods(get_iterator: Any, init_iterator: Any) -> None:
     dataloader._BaseDataLoaderIter.__init__ = init_iterator  # type: ignore[method-assign]
 
 
-def create_fetcher(
-    dataset: Any, is_stream: bool, batched: bool, collate_fn: Callable[[Any], Any], drop_last: bool
-) -> Any:
-    """Has `fetch(index)`; that of a stream also has `dataset_iter` and `ended`."""
-    kinds = dataloader._DatasetKind
-    kind = kinds.Iterable if is_stream else kinds.Map
-    return kinds.create_fetcher(kind, dataset, batched, collate_fn, drop_last)
-
-
 def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     state: list[int] = worker._generate_state(base_seed, worker_id)
     return state
@@ -108,6 +145,17 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -
     worker._worker_info = worker.WorkerInfo(
         id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
     )
+
+
+@contextlib.contextmanager
+def as_only_worker(seed: int, dataset: Any) -> Iterator[None]:
+    """Inside the block, `get_worker_info()` describes worker 0 of 1."""
+    before = worker._worker_info
+    try:
+        set_worker_info(0, 1, seed, dataset)
+        yield
+    finally:
+        worker._worker_info = before
 
 
 def watch_worker_info(on_read: Callable[[str], None]) -> None:

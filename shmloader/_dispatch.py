@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
@@ -54,7 +55,7 @@ class Dispatcher:
     ) -> None:
         self._collect_times()
         self._pass, self.schedule, self.meter = current, schedule, meter
-        meter.refresh = self.measure
+        meter.refresh = weakref.WeakMethod(self.measure)
         self._shared_seed = shared_seed
         for worker_id in range(len(self._pool.workers)):
             self._brief(worker_id)
@@ -108,6 +109,9 @@ class Dispatcher:
     def _take(self, ready: int) -> None:
         result = self._inbox.take(ready)
         self.schedule.answer(result.id, result, result.seconds)
+
+    def finish(self, task: Task) -> Result:
+        return self._inbox.finish(task.result, task.worker)
 
     def receive(self) -> None:
         """Waits for one answer, or for a dead worker to be replaced."""

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import re
 import traceback
 import types
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from . import _codec, _reducers
 
-_ACCELERATOR_ERRORS = ("re-initialize CUDA", "initialization error", "MPS", "re-initialize XPU")
+_ACCELERATOR_IN_FORK = re.compile(
+    r"re-initialize \w+ in forked subprocess|\b(CUDA|HIP) (driver |error: )?initialization "
+    r"(error|failed)|\bMPS (backend|device)"
+)
+_TRACEBACK_HEADING = "Traceback (most recent call last):\n"
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -19,6 +26,15 @@ class WorkerDiedError(RuntimeError):
     """A worker process was killed, crashed or exited."""
 
     __module__ = "shmloader"
+
+
+def warn_of_stop_iteration(detail: str) -> None:
+    warnings.warn(
+        "The dataset or collate_fn raised StopIteration, which ends a loop over the loader early. "
+        f"Raise another exception for a sample that cannot be loaded.\n{detail}",
+        RuntimeWarning,
+        stacklevel=4,
+    )
 
 
 class _WorkerTraceback(Exception):
@@ -40,19 +56,24 @@ class Failure:
     identity: tuple[int, str]
     classes: list[bytes]  # Its class, then the bases.
     attributes: dict[str, bytes]
+    names: list[str]  # Of all its attributes, also those that could not be pickled.
 
     @classmethod
     def capture(cls, error: BaseException, where: str, detail: str = "") -> Failure:
         kind = type(error)
-        text = "".join(traceback.format_exception(error))
-        if isinstance(error, RuntimeError) and any(m in text for m in _ACCELERATOR_ERRORS):
+        text = _printed(error) or "".join(
+            [_TRACEBACK_HEADING, *traceback.format_tb(error.__traceback__), f"{kind.__name__}\n"]
+        )
+        if isinstance(error, RuntimeError) and _ACCELERATOR_IN_FORK.search(text):
             detail = f"{detail}\n{_reducers.ACCELERATOR_CURE}".strip()
         bases = {base: base for base in kind.__mro__ if issubclass(base, Exception)}
+        attributes = _attributes(error)
         return cls(
             message=f"Caught {kind.__name__} {where}.\nOriginal {text}{detail}",
             identity=(id(kind), kind.__qualname__),
             classes=list(_pickle_each(bases).values()),
-            attributes=_pickle_each(_attributes(error)),
+            attributes=_pickle_each(attributes),
+            names=list(attributes),
         )
 
     def rebuild(self) -> Exception:
@@ -60,10 +81,14 @@ class Failure:
         for name, data in self.attributes.items():
             with contextlib.suppress(Exception):
                 attributes[name] = _codec.loads(data)
+        # An exception that lacks an attribute may be unprintable, and one with None there may not.
+        choices = attributes, dict.fromkeys(self.names) | attributes
         for kind in self._candidates():
-            for arguments in ((), attributes.get("args", ())):
+            for arguments, values in itertools.product([(), attributes.get("args", ())], choices):
                 with contextlib.suppress(Exception):
-                    return self._fill(kind.__new__(kind, *arguments), attributes)
+                    error = self._fill(kind.__new__(kind, *arguments), values)
+                    if _printed(error) and repr(error):
+                        return error
         return RuntimeError(self.message)
 
     def _candidates(self) -> Iterator[type[Exception]]:
@@ -103,6 +128,15 @@ class Failure:
         if self.message not in str(error):
             error.__cause__ = _WorkerTraceback(self.message)
         return error
+
+
+def _printed(error: BaseException) -> str | None:
+    """None if printing it raises."""
+    try:
+        getattr(error, "__notes__", None)  # Newer Pythons would print this failure instead.
+        return "".join(traceback.format_exception(error))
+    except Exception:
+        return None
 
 
 def _attributes(error: BaseException) -> dict[str, Any]:

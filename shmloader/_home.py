@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import weakref
-from time import perf_counter
 from typing import Any
 
 from ._meter import Meter
@@ -24,11 +23,11 @@ class Home:
         self.meter = Meter()
 
     def close(self) -> None:
-        iterators, asked_at = list(self.iterators), perf_counter()
+        iterators = list(self.iterators)
         for iterator in iterators:
             iterator._ask_to_stop()
         for iterator in iterators:
-            iterator._close(asked_at)
+            iterator._close()
         self.rings.close()
 
 

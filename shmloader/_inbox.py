@@ -7,7 +7,7 @@ from collections import deque
 
 import torch
 
-from . import _codec, _compat
+from . import _compat
 from ._errors import Failure
 from ._native import native
 from ._protocol import BATCH, ERROR, Result
@@ -29,13 +29,18 @@ class Inbox:
     def take(self, ready: int) -> Result:
         message = self._ports[ready].receive()
         assert message is not None
-        kind, task_id, seconds, nbytes, leaves = message
+        kind, task_id, parcel, seconds, nbytes = message
+        return Result(kind, task_id, None, None, seconds, nbytes, parcel)
+
+    def finish(self, result: Result, worker: int) -> Result:
+        """Decodes a result as it is delivered, so that its tensors meet no other call's modes."""
+        kind, task_id, _, _, seconds, nbytes, parcel = result
+        if parcel is None:
+            return result
         try:
-            if isinstance(leaves, Exception):
-                raise leaves
-            value = _codec.decode(leaves)
+            value = _compat.outside_modes(parcel.open)
         except Exception as error:
-            where = f"in the main process, receiving from DataLoader worker process {ready}"
+            where = f"in the main process, receiving from DataLoader worker process {worker}"
             kind, value = ERROR, Failure.capture(error, where)
         if kind == ERROR:
             return Result(kind, task_id, value.rebuild())
@@ -77,14 +82,17 @@ class PinningInbox(Inbox):
             while not self._closing and not self._hung_up:
                 ready = self._source.wait(POLL_S)
                 if ready >= 0:
-                    self._results.append(self._pin(self._source.take(ready)))
+                    self._results.append(self.finish(self._source.take(ready), ready))
                 self._hung_up = ready == native.HUNG_UP
                 self._changed.set()
         except Exception as error:
             self._error = error
             self._changed.set()
 
-    def _pin(self, result: Result) -> Result:
+    def finish(self, result: Result, worker: int) -> Result:
+        if result.parcel is None:
+            return result
+        result = self._source.finish(result, worker)
         if result.kind != BATCH:
             return result
         try:
@@ -114,4 +122,4 @@ class PinningInbox(Inbox):
         return results
 
     def take_all(self) -> list[Result]:
-        return [self._pin(result) for result in self._source.take_all()]
+        return self._source.take_all()

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from . import _batch_info, _compat, _passes, _seeding
+from . import _batch_info, _compat, _options, _passes, _seeding
 from ._batch_info import BatchInfo
+from ._errors import warn_of_stop_iteration
 from ._fetch import Fetcher
 from ._home import home_of
 from ._meter import Meter
@@ -22,9 +23,12 @@ from ._protocol import Job
 
 
 class InlineIterator(_compat.BaseIterator):
+    _has_warned = False
+
     def __init__(self, loader: DataLoader[Any]) -> None:
-        if loader.timeout != 0:
-            raise ValueError("timeout needs num_workers > 0: without workers it must be 0")
+        if loader.timeout != 0 and not loader.num_workers:
+            detail = "timeout needs num_workers > 0: without workers it must be 0"
+            raise _options.BadOption(f"{_compat.stocks_refusal(loader)}. {detail}")
         super().__init__(_passes.seed_source(loader))
         self._shard_in_place()
         self._pass = _passes.open_pass(loader, self._sampler_iter, int(self._base_seed), self._rank)
@@ -46,6 +50,8 @@ class InlineIterator(_compat.BaseIterator):
             if key is None:
                 yield
                 return
+            if not self._has_warned:
+                self._has_warned = _seeding.warn_of_other_threads()
             with _seeding.preserved_streams():
                 # Seeding the devices too would disturb the model's dropout.
                 _seeding.seed_batch((*key, seed_index), devices=False)
@@ -74,29 +80,57 @@ class InlineIterator(_compat.BaseIterator):
             param = current.param(batch_index)
             loading_at = perf_counter()
             batch = self._load(batch_index, indices, param)
-        except StopIteration:
+        except StopIteration as error:
             if self._is_stream:
                 current.stream_ended(0, copy.deepcopy(self._fetcher.snapshot(finished=True)))
+            else:
+                warn_of_stop_iteration(self._fetcher.explain(error, indices))
             current.finish()
             raise
         except Exception:
             current.delivered(batch_index, 0, None)
             raise
         snapshot = self._fetcher.snapshot()
-        current.delivered(batch_index, 0, snapshot and copy.deepcopy(snapshot))
         self._record(asked_at, loading_at, batch_index, indices, batch)
-        return self._pin(batch) if self._pin_memory else batch
+        try:
+            return self._pin(batch) if self._pin_memory else batch
+        finally:
+            current.delivered(batch_index, 0, snapshot and copy.deepcopy(snapshot))
 
     def _record(
         self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any
     ) -> None:
-        meter, collate_s = self._meter, self._fetcher.collate.seconds
+        meter, collate_s = self._meter, self._fetcher.collate_s
         meter.count(asked_at, 0, _count_bytes(batch))
         seconds = meter.last_at - loading_at
         fetch_total, collate_total, *_ = meter.times[0]
         meter.times[0] = fetch_total + seconds - collate_s, collate_total + collate_s, 0.0, 0.0
         if seconds > meter.slow_s:
             meter.note_slow(seconds, batch_index, 0, None if self._is_stream else [indices])
+
+
+class NestedIterator(InlineIterator):
+    """For a persistent loader inside another loader's worker, which cannot start processes.
+
+    To the dataset, this process is the loader's only worker.
+    """
+
+    def __init__(self, loader: DataLoader[Any], init_workers: bool = True) -> None:
+        self._init_fn = loader.worker_init_fn if init_workers else None
+        super().__init__(loader)
+        self._pin_memory = False
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        NestedIterator.__init__(self, loader, init_workers=False)
+
+    @contextlib.contextmanager
+    def _loading(self, info: BatchInfo, seed_index: int) -> Iterator[None]:
+        with _compat.as_only_worker(int(self._base_seed), self._dataset):
+            init_fn, self._init_fn = self._init_fn, None
+            if init_fn is not None:
+                init_fn(0)
+            with super()._loading(info, seed_index):
+                yield
 
 
 def _count_bytes(value: Any, depth: int = 4) -> int:

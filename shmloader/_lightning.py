@@ -7,6 +7,7 @@ batches, so the state shows an unfinished epoch, whose rest it would train on as
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ def hook() -> None:
 
 def _patch(module: Any) -> None:
     if method := getattr(getattr(module, "_FitLoop", None), "_load_combined_loader_states", None):
-        _patching.wrap_in_place(method, _load_states)
+        _patching.wrap_in_place(inspect.unwrap(method), _load_states)
 
 
 def _load_states(original: Callable[[Any], None], loop: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from . import _accelerate, _options, _passes, _serving, _stats
+from . import _accelerate, _compat, _options, _passes, _serving, _stats
 from ._home import home_of
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -79,14 +79,33 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             "pin_memory_device": pin_memory_device,
             "in_order": in_order,
         }
+        try:
+            super().__init__(dataset, **stock, **newer_torch_arguments)
+        except TypeError as error:
+            try:
+                _options.check_stock_arguments(dataset=dataset, **stock)
+            except TypeError as detail:
+                raise TypeError(f"{error}. {detail}") from None
+            raise
         _options.check_stock_arguments(dataset=dataset, **stock)
-        super().__init__(dataset, **stock, **newer_torch_arguments)
+        if self.prefetch_factor == 0:
+            cure = "prefetch_factor must be at least 1, not 0"
+            raise _options.BadOption(f"{_compat.stocks_refusal(self)}. {cure}")
         self.initial_ring_bytes = initial_ring_bytes
         self.batch_seed = batch_seed
         self.batch_param_fn = batch_param_fn
         self.max_worker_restarts = max_worker_restarts
         _options.Options.of(self)
         _accelerate.hook()
+
+    def __iter__(self) -> Any:
+        before = home_of(self).meter
+        # A `close()` on another thread may take a persistent iterator away as it is returned.
+        while (iterator := super().__iter__()) is None:
+            pass
+        if type(self)._get_iterator is DataLoader._get_iterator:
+            return iterator
+        return _serving.warn_if_options_are_dropped(self, iterator, before)
 
     def _get_iterator(self) -> Any:
         return _serving.open_iterator(self)

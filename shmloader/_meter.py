@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
+from weakref import WeakMethod
 
 _SLOWEST_KEPT = 5
 
@@ -27,8 +28,8 @@ class Meter:
         # A heap of (seconds, batch index, worker, indices): the task's bytes, [indices] or None.
         self.slowest: list[tuple[float, int, int, Any]] = []
         self.slow_s = -1.0
-        # Brings `times` up to date while workers run.
-        self.refresh: Callable[[], None] | None = None
+        # Brings `times` up to date while workers run. Weak, or it would keep them and the dataset.
+        self.refresh: WeakMethod[Callable[[], None]] | None = None
         self._empty = True
 
     def following(self, epoch: int, lanes: int) -> Meter:

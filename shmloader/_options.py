@@ -11,6 +11,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 
+class BadOption(ValueError, AssertionError):
+    """For a value that stock refuses with an AssertionError."""
+
+
 class Options(NamedTuple):
     initial_ring_bytes: int | None = None
     batch_seed: int | None = None
@@ -50,12 +54,12 @@ def require_callable(name: str, value: Any) -> None:
 
 
 def check_stock_arguments(**given: Any) -> None:
-    """Refuses only values with which stock fails too, later and without naming them."""
+    """Refuses only values with which stock fails too, later or without naming them."""
     workers, prefetch, timeout = given["num_workers"], given["prefetch_factor"], given["timeout"]
     if not isinstance(workers, bool) and workers != 0:
         require_int("num_workers", workers, least=0)
     if workers and prefetch is not True:
-        require_int("prefetch_factor", prefetch, least=1, optional=True)
+        require_int("prefetch_factor", prefetch, least=0, optional=True)
     if not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
     require_callable("collate_fn", given["collate_fn"])

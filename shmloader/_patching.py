@@ -47,14 +47,22 @@ class _Watcher:
 
 def wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> None:
     """Makes `function` call `wrapper(original, ...)`, also where it was imported by name."""
+    code = function.__code__
     original = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
     original.__kwdefaults__ = function.__kwdefaults__
-
-    def forward(*args: Any, _wrapper: Any, _original: Any, **kwargs: Any) -> Any:
-        return _wrapper(_original, *args, **kwargs)
-
-    function.__code__ = forward.__code__
+    # New code for a function must have as many free variables as the old.
+    cells = "".join(f"cell{number}, " for number in range(len(code.co_freevars)))
+    namespace: dict[str, Any] = {}
+    exec(
+        f"def enclose({cells}):\n"
+        "    def forward(*args, _wrapper, _original, **kwargs):\n"
+        f"        ({cells})\n"
+        "        return _wrapper(_original, *args, **kwargs)\n"
+        "    return forward",
+        namespace,
+    )
+    function.__code__ = namespace["enclose"](*code.co_freevars).__code__
     function.__kwdefaults__ = {"_wrapper": wrapper, "_original": original}
     function.__wrapped__ = original

@@ -9,12 +9,15 @@ import os
 import resource
 import signal
 import threading
+import time
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from multiprocessing import util
 from typing import Any
 
-from . import _limits, _process, _shipping, _signals
+from . import _compat, _limits, _process, _shipping, _signals
 from ._native import native
 from ._process import WorkerProcess
 from ._protocol import Job
@@ -41,11 +44,13 @@ class Pool:
         self._rings = rings
         self._sizes = sizes
         self._oom_kills = _limits.oom_kills()
+        self._modes = _compat.thread_modes()
         self._stopping = threading.RLock()
         self.pid = os.getpid()
         self.workers: list[WorkerProcess] = []
         self.stopped = False
         self.exiting = False
+        self._stop_asked_at: float | None = None
         _stop_pools_at_exit(self.pid)
         _pools.add(self)
 
@@ -57,7 +62,12 @@ class Pool:
         with _signals.interrupt_deferred():
             self._release(self.workers[worker_id])
         self._oom_kills = _limits.oom_kills()
-        self._start(range(worker_id, worker_id + 1), base_seed)
+        start = functools.partial(self._start, range(worker_id, worker_id + 1), base_seed)
+        if _compat.thread_modes() == self._modes:
+            return start()
+        # A fork would carry the modes of this one `next()` into all of the worker's batches.
+        with _signals.interrupt_deferred():
+            return _on_new_thread(start)
 
     def _start(self, worker_ids: range, base_seed: int) -> None:
         cgroup_limits = _limits.memory_limits()
@@ -66,14 +76,15 @@ class Pool:
         try:
             with contextlib.nullcontext(self._job) if forks else _shipping.ship(self._job) as job:
                 for worker_id in worker_ids:
+                    if self._stop_asked_at is not None:
+                        raise RuntimeError("This DataLoader was closed while its workers started.")
                     boot = functools.partial(Boot, worker_id, base_seed, self.pid, cgroup_limits)
                     with _signals.interrupt_deferred():
                         worker = self._connect()
                         self.workers[worker_id : worker_id + 1] = [worker]
                         worker.start(self._context, job, boot)
-        except BaseException as error:
-            self.stop(grace_s=0)
-            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise OSError(error.errno, self._descriptor_advice()) from error
             raise
 
@@ -81,9 +92,9 @@ class Pool:
         sizes = self._sizes
         ring = self._rings.take(sizes.initial_ring_bytes)
         try:
-            return WorkerProcess(ring, sizes.batches_in_flight, sizes.task_bytes)
+            return WorkerProcess(ring, self._rings.tally, sizes.batches_in_flight, sizes.task_bytes)
         except BaseException:
-            self._rings.give_back(ring, keep_at_most=0)
+            self._rings.give_back(ring, reusable=False)
             raise
 
     def _descriptor_advice(self) -> str:
@@ -112,12 +123,19 @@ class Pool:
         worker = self.workers[worker_id]
         assert worker.process is not None
         pid, code = worker.process.pid, worker.process.exitcode
-        lines = [f"DataLoader worker (pid {pid}) exited unexpectedly: worker {worker_id} "]
         if code is not None and code < 0:
             name = next((s.name for s in signal.Signals if s == -code), f"number {-code}")
-            lines[0] += f"was killed by signal: {signal.strsignal(-code)} ({name})."
+            headline = f"is killed by signal: {signal.strsignal(-code)}. "
+            how = f"was killed by signal: {signal.strsignal(-code)} ({name})"
         else:
-            lines[0] += f"ended with exit code {'unknown' if code is None else code}."
+            headline = f"exited unexpectedly with exit code {'unknown' if code is None else code}."
+            how = f"ended with exit code {'unknown' if code is None else code}"
+        # Stock has two messages for a death, and programs match on each.
+        lines = [
+            f"DataLoader worker (pid {pid}) {headline}",
+            f"DataLoader worker (pid(s) {pid}) exited unexpectedly.",
+            f"DataLoader worker (pid {pid}) exited unexpectedly: worker {worker_id} {how}.",
+        ]
         lines.append(in_hand if worker.port.started() else "It had not finished starting.")
         if code == -signal.SIGKILL and _limits.oom_kills() > self._oom_kills:
             lines.append(
@@ -126,7 +144,16 @@ class Pool:
             )
         return "\n".join([*lines, worker.stack()]).strip()
 
-    def stop(self, grace_s: float = _process.GRACE_S) -> None:
+    def ask_to_stop(self) -> None:
+        """From any thread or signal handler. The workers' grace counts from the first call."""
+        self._stop_asked_at = self._stop_asked_at or time.monotonic()
+        for worker in self.workers:
+            worker.port.request_stop()
+
+    def has_exited_after(self, timeout_s: float) -> bool:
+        return not _process.wait_for_exit(self.workers, timeout_s)
+
+    def stop(self) -> None:
         if self.pid != os.getpid():
             return
         with _signals.interrupt_deferred(), self._stopping:
@@ -134,15 +161,35 @@ class Pool:
                 return
             self.stopped = True
             try:
-                _process.end_all(self.workers, grace_s)
+                self.ask_to_stop()
+                grace_s = (self._stop_asked_at or 0) + _process.GRACE_S - time.monotonic()
+                killed = _process.end_all(self.workers, grace_s)
             finally:
                 for worker in reversed(self.workers):
                     self._release(worker)
+                self._rings.rest(len(self.workers))
+        if not self.exiting:
+            _process.warn_of_killing(killed)
 
     def _release(self, worker: WorkerProcess) -> None:
         if not worker.closed:
-            reusable = worker.close()
-            self._rings.give_back(worker.ring, self._job.num_workers if reusable else 0)
+            self._rings.give_back(worker.ring, reusable=worker.close())
+
+
+def _on_new_thread(function: Callable[[], None]) -> None:
+    """Not an executor's thread, which a child that it forks would try to join at exit."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            function()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    (thread := threading.Thread(target=run, name="shmloader-start")).start()
+    thread.join()
+    outcome.result()
 
 
 @functools.cache
@@ -155,9 +202,9 @@ def _stop_all() -> None:
     pools = [pool for pool in _pools if not pool.stopped]
     for pool in pools:
         pool.exiting = True
-    _process.end_all([worker for pool in pools for worker in pool.workers])
+    _process.end_all([w for pool in pools for w in pool.workers], _process.SHORT_GRACE_S)
     for pool in pools:
-        pool.stop(grace_s=0)
+        pool.stop()
 
 
 def _forget_parents_pools() -> None:

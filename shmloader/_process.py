@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import time
+import warnings
 import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
@@ -21,15 +22,17 @@ from typing import Any
 
 import psutil
 
-from . import _signals, _worker
+from . import _open_files, _signals, _worker
 from ._arena import Descriptor
 from ._errors import WorkerDiedError
 from ._native import native
 from ._protocol import Job
 from ._shipping import Shipment
 
-# How long a worker that is asked to stop has to finish its batch.
-GRACE_S = 1.0
+# How long workers that are asked to stop have to finish their samples. Stock gives as long.
+GRACE_S = 5.0
+# What they get where stock gives none: at exit, and after Ctrl-C.
+SHORT_GRACE_S = 0.1
 _STACK_WAIT_S = 0.3
 _UNKNOWN_EXIT = 255
 _SERVER_DIED = (
@@ -82,7 +85,7 @@ def _runs(process: psutil.Process) -> bool:
 class WorkerProcess:
     """Owns the process, its port and the pipe for its stack. `close` frees them, started or not."""
 
-    def __init__(self, ring: native.Ring, depth: int, task_bytes: int) -> None:
+    def __init__(self, ring: native.Ring, tally: native.Tally, depth: int, task_bytes: int) -> None:
         self.ring = ring
         self.tickets = 0
         self.closed = False
@@ -100,7 +103,7 @@ class WorkerProcess:
                 self._stack = self._until_started(stack)
                 for end in (self._stack_fd, stack):
                     os.set_blocking(end, False)
-                self.port = native.ConsumerPort(ring, depth, task_bytes, bell.fileno())
+                self.port = native.ConsumerPort(ring, tally, depth, task_bytes, bell.fileno())
             self._link = self._until_started(self.port.take_link_fd())
         except BaseException:
             self._for_child.close()
@@ -115,7 +118,10 @@ class WorkerProcess:
         method = context.get_start_method()
         with self._for_child, _signals.blocked_for_child(method):
             ring = self._until_started(os.dup(self.ring.fileno()))
-            arguments = boot(link=self._link, ring=ring, bell=self._bell, stack=self._stack), job
+            # A fork server has read the script's files too, but does not move in them.
+            offsets = _open_files.read_offsets() if method == "fork" else {}
+            descriptors = self._link, ring, self._bell, self._stack
+            arguments = boot(*descriptors, None if method == "spawn" else offsets), job
             process = context.Process(target=_worker.main, args=arguments, daemon=True)
             name = process.name
             if method != "fork":
@@ -189,10 +195,14 @@ def wait_readable(fds: list[int], timeout_s: float) -> bool:
     return bool(poller.poll(max(timeout_s, 0) * 1000))
 
 
-def wait_for_exit(workers: list[WorkerProcess], timeout_s: float) -> list[WorkerProcess]:
+def wait_for_exit(
+    workers: list[WorkerProcess], timeout_s: float, give_up: Callable[[], bool] = lambda: False
+) -> list[WorkerProcess]:
     """Returns those that are still alive."""
     deadline = time.monotonic() + timeout_s
     while (workers := [w for w in workers if w.is_alive()]) and time.monotonic() < deadline:
+        if give_up():
+            break
         # A sentinel closes a moment before the exit, or never if a grandchild holds it.
         sentinels = [worker.process.sentinel for worker in workers if worker.process]
         if wait_readable(sentinels, min(0.05, deadline - time.monotonic())):
@@ -200,12 +210,18 @@ def wait_for_exit(workers: list[WorkerProcess], timeout_s: float) -> list[Worker
     return workers
 
 
-def end_all(workers: list[WorkerProcess], grace_s: float = GRACE_S) -> None:
-    """Asks, then terminates, then kills; all together, in under two seconds."""
+def end_all(workers: list[WorkerProcess], grace_s: float) -> list[WorkerProcess]:
+    """Asks, then terminates, then kills; all together. Returns those that outlasted the grace."""
+    deadline = time.monotonic() + grace_s
     for worker in workers:
         worker.port.request_stop()
     try:
-        for worker in wait_for_exit(workers, grace_s):
+        for worker in wait_for_exit(workers, min(grace_s, SHORT_GRACE_S)):
+            if worker.process and worker.port.interrupted():
+                # Ctrl-C has led to this stop. As in stock, it raises inside the dataset.
+                os.kill(worker.process.pid or 0, signal.SIGINT)
+        busy = wait_for_exit(workers, deadline - time.monotonic(), _signals.interrupt_is_waiting)
+        for worker in busy:
             if worker.process:
                 worker.process.terminate()
         wait_for_exit(workers, 0.2)
@@ -214,3 +230,15 @@ def end_all(workers: list[WorkerProcess], grace_s: float = GRACE_S) -> None:
             if worker.process and worker.is_alive():
                 worker.process.kill()
         wait_for_exit(workers, 0.5)
+    return [] if _signals.interrupt_is_waiting() else busy
+
+
+def warn_of_killing(workers: list[WorkerProcess]) -> None:
+    if pids := [str(worker.process.pid) for worker in workers if worker.process]:
+        warnings.warn(
+            f"shmloader killed DataLoader workers that were still busy {GRACE_S:g} seconds after "
+            f"they were asked to stop (pid {', '.join(pids)}). A file that the dataset was writing "
+            "may be incomplete, and a lock may still be held.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

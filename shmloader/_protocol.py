@@ -42,7 +42,10 @@ class Start(NamedTuple):
 
 
 class Result(NamedTuple):
-    """An answer, decoded. The value of an ERROR is the exception to raise."""
+    """An answer. The value of an ERROR is the exception to raise.
+
+    While `parcel` is set, it has not been decoded, and has no value or snapshot.
+    """
 
     kind: int
     id: int
@@ -50,3 +53,4 @@ class Result(NamedTuple):
     snapshot: dict[str, Any] | None = None
     seconds: float = 0.0
     nbytes: int = 0
+    parcel: Any = None

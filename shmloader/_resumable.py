@@ -50,17 +50,17 @@ class ResumablePass(Pass):
         snapshot_every: int,
     ) -> None:
         super().__init__(loader, iter(()), record["seed"], rank, record["epoch"])
-        self._record: Record = {k: list(v) if isinstance(v, list) else v for k, v in record.items()}
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._skipped: int = getattr(loader, "_shmloader_skipped", 0)
         self._to_load = [loaded_state is not None] * self._lanes
         # Until the loop takes something from this pass, another iter() starts from the same state.
         self.unused_state = loaded_state
-        self.snapshots = snapshots + [None] * (self._lanes - len(snapshots))
+        # Replaced whole and never changed, so that a signal handler can save it at any moment.
+        self._place = {**record, "rank": rank}, snapshots + [None] * (self._lanes - len(snapshots))
         self.finished = False
         samplers = Samplers(loader)
         # Lightning gives every rank the state of the first, whose indices were others.
-        verify, self._record["rank"] = record.get("rank") == rank, rank
+        verify = record.get("rank") == rank
         self.run = SamplerRun(samplers, record["seed"] + 1, snapshot_every, record["mark"], verify)
         if self._is_stream:
             self._snapshot_every = snapshot_every
@@ -73,16 +73,18 @@ class ResumablePass(Pass):
                 _warn_of_replay(loader.dataset, sum(record["counts"]))
         else:
             self._snapshot_every = int(_snapshots.is_stateful(loader.dataset))
-            self.first_worker = self._frontier() % self._lanes
+            self.first_worker = _frontier(record) % self._lanes
             self.tasks = _undelivered(self.run, record, self._skipped)
 
-    def _frontier(self) -> int:
-        return int(min(self._record["missing"], default=self._record["next"]))
+    def place(self) -> tuple[Record, Snapshots]:
+        marks = dict(self.run.marks)  # First: a mark goes only after the place has passed it.
+        record, snapshots = self._place
+        nearest = marks[max(position for position in marks if position <= _frontier(record))]
+        return {**record, "mark": None if self._is_stream else nearest}, snapshots
 
-    def record(self) -> Record:
-        marks, frontier = self.run.marks, self._frontier()
-        nearest = marks[max(position for position in marks if position <= frontier)]
-        return {**self._record, "mark": None if self._is_stream else nearest}
+    @property
+    def snapshots(self) -> Snapshots:
+        return self._place[1]
 
     def start(self, worker: int) -> Start:
         # A worker that lives on has its state already. One that is replaced does not.
@@ -95,34 +97,47 @@ class ResumablePass(Pass):
     def replays(self, worker: int) -> Iterator[tuple[int, Any]]:
         if not self._is_stream:
             return iter(())
-        counts = range(self._record["covered"][worker], self._record["counts"][worker])
+        record, _ = self._place
+        counts = range(record["covered"][worker], record["counts"][worker])
         return zip((n * self._lanes + worker for n in counts), itertools.repeat(self._blank_task))
 
     def delivered(self, batch_index: int, worker: int, snapshot: dict[str, Any] | None) -> None:
-        record, self.unused_state = self._record, None
+        record, snapshots = dict(self._place[0]), self._place[1]
+        position = batch_index - self._skipped
         if snapshot is not None:
-            self.snapshots[worker] = snapshot
+            snapshots = _with(snapshots, worker, snapshot)
         if self._is_stream and worker >= 0:
-            record["counts"][worker] += 1
+            count = record["counts"][worker] + 1
+            record["counts"] = _with(record["counts"], worker, count)
             record["next_worker"] = (worker + 1) % self._lanes
             if snapshot is not None:
-                record["covered"][worker] = record["counts"][worker]
+                record["covered"] = _with(record["covered"], worker, count)
         elif not self._is_stream and batch_index >= 0:
-            position = batch_index - self._skipped
-            if position >= record["next"]:
-                record["missing"] += range(record["next"], position)
-                record["next"] = position + 1
-            else:
-                record["missing"].remove(position)
+            missing = [*record["missing"], *range(record["next"], position)]
+            record["missing"] = [each for each in missing if each != position]
+            record["next"] = max(record["next"], position + 1)
+        self._place, self.unused_state = (record, snapshots), None
+        if not self._is_stream and batch_index >= 0:
             # Only the first batch that is missing, now or later, can need its mark.
             self.run.marks.pop(position, None)
 
     def stream_ended(self, worker: int, snapshot: dict[str, Any] | None) -> None:
-        self.snapshots[worker] = snapshot or {"ended": True, "earlier_pass": False}
-        self._record["covered"][worker] = self._record["counts"][worker]
+        record, snapshots = self._place
+        self._place = (
+            {**record, "covered": _with(record["covered"], worker, record["counts"][worker])},
+            _with(snapshots, worker, snapshot or {"ended": True, "earlier_pass": False}),
+        )
 
     def finish(self) -> None:
         self.finished, self.unused_state = True, None
+
+
+def _frontier(record: Record) -> int:
+    return int(min(record["missing"], default=record["next"]))
+
+
+def _with(items: list[Any], position: int, item: Any) -> list[Any]:
+    return [*items[:position], item, *items[position + 1 :]]
 
 
 def _undelivered(run: SamplerRun, record: Record, skipped: int) -> Iterator[tuple[int, Any]]:

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from . import _snapshots
-from ._samplers import Samplers
+from ._samplers import Samplers, Shuffler
 
 Snapshot = dict[str, Any]
 
@@ -71,7 +71,8 @@ class SamplerRun:
     def _open(self, snapshot: Snapshot | None) -> list[Any]:
         """Starts the samplers, and pulls the first task."""
         samplers = self._samplers
-        self._shuffler = torch.Generator(torch.get_default_device()).manual_seed(self._seed)
+        self._shuffler = Shuffler(torch.get_default_device())
+        self._shuffler.manual_seed(self._seed)
         if snapshot is not None:
             samplers.set_generators(snapshot["generators"])
             samplers.set_states(snapshot["states"], finished="position" not in snapshot)

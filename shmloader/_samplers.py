@@ -23,23 +23,28 @@ _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _MOST_SEARCHED = 200
 
 
+class Shuffler(torch.Generator):
+    """Stands in for a sampler's generator while the sampler runs. It is no part of a state."""
+
+
 class Samplers:
     """A loader's chain of samplers. Each list that it returns has an entry for each."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.chain = _passes.sampler_chain(loader)
         held = _attributes.reachable(self.chain[0], "", avoid=loader.dataset, most=_MOST_SEARCHED)
-        self._held = dict(held)
+        self._held = {path: part for path, part in held if type(part) is not Shuffler}
         not_their_own = (None, torch.default_generator, loader.generator)
         # These shuffle from a generator that each pass seeds anew.
         self.shuffling = [
             part
             for part in self._held.values()
-            if isinstance(part, _SHUFFLING) and part.generator in not_their_own
+            if isinstance(part, _SHUFFLING)
+            and (part.generator in not_their_own or type(part.generator) is Shuffler)
         ]
 
     @contextlib.contextmanager
-    def shuffling_from(self, shuffler: torch.Generator) -> Iterator[None]:
+    def shuffling_from(self, shuffler: Shuffler) -> Iterator[None]:
         before = [(sampler, sampler.generator) for sampler in self.shuffling]
         try:
             for sampler, _ in before:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import random
+import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +15,9 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
 from . import _compat
+
+# Libraries whose own threads run none of the program's code: progress bars and notebooks.
+_DRAW_NOTHING = ("tqdm", "rich", "ipykernel", "IPython")
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:
@@ -54,3 +59,20 @@ def preserved_streams() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
+
+
+def warn_of_other_threads() -> bool:
+    """For seeding in the caller's process. Returns whether there was a thread to warn of."""
+    for thread in threading.enumerate():
+        is_housekeeping = type(thread).__module__.partition(".")[0] in _DRAW_NOTHING
+        if thread is not threading.current_thread() and not is_housekeeping:
+            warnings.warn(
+                "With num_workers=0, batch_seed seeds this process's global random generators for "
+                f"each batch and then rewinds them, and the thread {thread.name!r} shares them. If "
+                "it draws from them, its numbers repeat and the batches change. Give it a "
+                "generator of its own, or use num_workers=1 or more.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return True
+    return False

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing.process
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from . import _compat, _native
+from ._home import home_of
 from ._inline import InlineIterator
+from ._meter import Meter
 from ._options import Options
 
 _warned: set[str] = set()
@@ -31,6 +35,39 @@ def obstacle_to(loader: DataLoader[Any]) -> str | None:
     return None
 
 
+def _features_in_use(loader: DataLoader[Any]) -> list[str]:
+    """The names of those that only our own iterators have."""
+    options = Options.of(loader)._replace(initial_ring_bytes=None)._asdict()
+    names = [name for name, value in options.items() if value != Options._field_defaults[name]]
+    return names + ["StatefulDataLoader"] * hasattr(loader, "_shmloader_upcoming")
+
+
+def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: Meter) -> Any:
+    """For a subclass's own `_get_iterator`. `before` is the meter from before it was called."""
+    needs = _features_in_use(loader)
+    needs += ["initial_ring_bytes"] * (Options.of(loader).initial_ring_bytes is not None)
+
+    def look() -> None:
+        if needs and home_of(loader).meter is before:
+            warnings.warn(
+                f"{type(loader).__qualname__} overrides _get_iterator without calling super(), so "
+                f"these have no effect: {', '.join(needs)}.",
+                stacklevel=4,
+            )
+
+    def look_after_first_batch() -> Iterator[Any]:
+        for batch in iterator:
+            look()
+            yield batch
+            break
+        yield from iterator
+
+    if needs and inspect.isgenerator(iterator):  # None of its code has run yet.
+        return look_after_first_batch()
+    look()
+    return iterator
+
+
 def open_iterator(loader: DataLoader[Any]) -> Any:
     if loader.num_workers == 0:
         return InlineIterator(loader)
@@ -40,13 +77,7 @@ def open_iterator(loader: DataLoader[Any]) -> Any:
         from ._iterator import PoolIterator  # It needs POSIX.
 
         return PoolIterator(loader)
-    options = Options.of(loader)._replace(initial_ring_bytes=None)
-    needs = [name for name, value in options._asdict().items() if value is not None]
-    if not options.max_worker_restarts:
-        needs.remove("max_worker_restarts")
-    if hasattr(loader, "_shmloader_upcoming"):
-        needs.append("StatefulDataLoader")
-    if needs:
+    if needs := _features_in_use(loader):
         raise RuntimeError(
             f"{' and '.join(needs)} cannot work with workers here, because {obstacle}. "
             "Use num_workers=0."

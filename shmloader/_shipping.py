@@ -74,7 +74,12 @@ def _serialise(job: Job, packing: _Packing) -> Arena:
     try:
         pickler.dump((job, _Later(pickler.definitions)))
     except Exception as error:
-        _add_note(error, f"shmloader could not send {_culprit(job)} to its workers.")
+        # The first sentence is the one that stock warns with.
+        _add_note(
+            error,
+            "Got pickle error when attempting to start a worker Process. "
+            f"shmloader could not send {_culprit(job)} to its workers.",
+        )
         raise
     finally:
         context.set_spawning_popen(None)

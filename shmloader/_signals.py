@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
@@ -31,18 +33,64 @@ def blocked_for_child(method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+_deferred: list[Any] = []  # The arguments of the Ctrl-C that waits for `interrupt_deferred` to end.
+
+
+def _defer(*arguments: Any) -> None:
+    _deferred.append(arguments)
+
+
+def interrupt_is_waiting() -> bool:
+    return bool(_deferred) and threading.current_thread() is threading.main_thread()
+
+
 @contextlib.contextmanager
 def interrupt_deferred() -> Iterator[None]:
     """A Ctrl-C is raised after the block, where it loses no process or descriptor."""
     handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not callable(handler) or handler is _defer or not is_main:
         yield
         return
-    pending: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+    signal.signal(signal.SIGINT, _defer)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if pending:
-            handler(*pending[0])
+        if _deferred:
+            arguments = _deferred[0]
+            _deferred.clear()
+            handler(*arguments)
+
+
+def _raise_interrupt(*_: Any) -> None:
+    """As Python's default handler, which asyncio would take as leave to install its own."""
+    raise KeyboardInterrupt
+
+
+def protect_worker(install_handler: Callable[[int], None]) -> None:
+    """Installs the worker's native handlers, now and whenever the dataset puts back a default.
+
+    Python does not know of them, so code that saves and restores a handler would remove them.
+    """
+    module: Any = importlib.import_module("_signal")
+    set_handler = module.signal
+    defaults = (signal.SIG_DFL, signal.default_int_handler, _raise_interrupt)
+
+    def set_or_protect(number: int, handler: Any, /) -> Any:
+        if number not in EARLY or handler not in defaults or os.getpid() != pid:
+            return set_handler(number, handler)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, EARLY)
+        try:
+            before = set_handler(number, _raise_interrupt if number == signal.SIGINT else handler)
+            install_handler(number)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return before
+
+    pid = os.getpid()
+    module.signal = set_or_protect
+    _deferred.clear()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # As it is in a background job.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 from . import _attributes
@@ -38,37 +37,33 @@ def load_finished(obj: Any, state: Any) -> None:
     load(obj, state)
 
 
-def capture(dataset: Any, fetcher: Any, finished: bool) -> dict[str, Any] | None:
+def capture(dataset: Any, stream: Any, ended: bool) -> dict[str, Any] | None:
     """The snapshot shares memory with the dataset. None if there is nothing to save."""
     snapshot: dict[str, Any] = {}
     if is_stateful(dataset):
         snapshot["dataset"] = dataset.state_dict()
-    stream = getattr(fetcher, "dataset_iter", dataset)
-    ended = finished or getattr(fetcher, "ended", False)
     if stream is not dataset and is_stateful(stream):
         snapshot["iterator"] = stream.state_dict()
     return {**snapshot, "ended": ended, "earlier_pass": False} if snapshot else None
 
 
-def restore(
-    dataset: Any, snapshot: dict[str, Any] | None, create_fetcher: Callable[[], Any]
-) -> Any:
-    """Returns a fetcher that continues from `snapshot`."""
+def restore_dataset(dataset: Any, snapshot: dict[str, Any] | None) -> bool:
+    """Comes before `iter(dataset)`. Returns whether the pass that is resumed had read all of it."""
     _forget_resume_point(dataset)
     if snapshot is None:
-        return create_fetcher()
+        return False
     if "dataset" in snapshot:
         (load_finished if snapshot["ended"] else load)(dataset, snapshot["dataset"])
         _restored.add(id(dataset))
     if snapshot["earlier_pass"]:
         _forget_resume_point(dataset)
-        return create_fetcher()
-    if snapshot["ended"]:
-        return _Ended()
-    fetcher = create_fetcher()
-    if "iterator" in snapshot:
-        load(fetcher.dataset_iter, snapshot["iterator"])
-    return fetcher
+        return False
+    return bool(snapshot["ended"])
+
+
+def restore_iterator(stream: Any, snapshot: dict[str, Any] | None) -> None:
+    if stream is not None and snapshot and "iterator" in snapshot and not snapshot["earlier_pass"]:
+        load(stream, snapshot["iterator"])
 
 
 def _forget_resume_point(dataset: Any) -> None:
@@ -78,8 +73,3 @@ def _forget_resume_point(dataset: Any) -> None:
         for _, part in _attributes.reachable(dataset, ""):
             if is_hugging_face(part):
                 part.load_state_dict(None)
-
-
-class _Ended:
-    def fetch(self, indices: Any) -> Any:
-        raise StopIteration

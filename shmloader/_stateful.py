@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     _own_generator: torch.Generator | None = None
     _loaded: dict[str, Any] | None = None  # A state that no pass has taken up yet.
+    _in_transition: dict[str, Any] | None = None
     _latest: ResumablePass | None = None
     _shmloader_upcoming: _Upcoming | None = None  # Inside __iter__.
 
@@ -61,45 +63,61 @@ class StatefulDataLoader(DataLoader[_T_co]):
         _lightning.hook()
 
     def __iter__(self) -> Any:
-        if self._latest and self._latest.unused_state:
-            self._take_up(self._latest.unused_state)
-        self._shmloader_upcoming = _Upcoming(self)
+        with self._saving(self._content()):
+            if self._latest and self._latest.unused_state:
+                self._take_up(self._latest.unused_state)
+            self._shmloader_upcoming = _Upcoming(self)
+            try:
+                return super().__iter__()
+            finally:
+                self._shmloader_upcoming = None
+
+    @contextlib.contextmanager
+    def _saving(self, content: dict[str, Any]) -> Iterator[None]:
+        """While the block changes the loader, a signal handler's `state_dict()` gives this."""
         try:
-            return super().__iter__()
+            self._in_transition = content
+            yield
         finally:
-            self._shmloader_upcoming = None
+            self._in_transition = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the latest iterator delivered."""
-        if self._loaded is not None:
-            return _state_format.seal(self._loaded)
+        """The place after the last batch that the latest iterator delivered.
+
+        A signal handler may call it at any moment.
+        """
+        return _state_format.seal({"shape": self._shape(), **self._content()})
+
+    def _content(self) -> dict[str, Any]:
+        if (given := self._in_transition or self._loaded) is not None:
+            return given
         samplers, latest = Samplers(self), self._latest
-        record = latest.record() if latest and not latest.finished else None
-        at_rest = latest is None or latest.run.exhausted
-        epochs = record["sampler_epochs"] if record else samplers.epochs()
-        return _state_format.seal(
-            {
-                "shape": self._shape(),
-                "num_workers": int(self.num_workers),
-                "pass_count": getattr(self, "_shmloader_passes", 0),
-                "last_epoch": latest and latest.epoch,
-                "given_epoch": getattr(self, "_shmloader_epoch", None),
-                "generator": _state_format.dump_generator(self._seeding_generator()),
-                "sampler_epochs": epochs,
-                "sampler_generators": samplers.generators(),
-                "sampler_states": samplers.states() if at_rest else [],
-                "snapshots": latest.snapshots if latest and record else self._lasting_snapshots(),
-                "pass": record,
-            }
+        is_running = latest is not None and not latest.finished
+        record, snapshots = (
+            latest.place() if latest and is_running else (None, self._lasting_snapshots())
         )
+        at_rest = latest is None or latest.run.exhausted
+        return {
+            "num_workers": int(self.num_workers),
+            "pass_count": getattr(self, "_shmloader_passes", 0),
+            "last_epoch": latest and latest.epoch,
+            "given_epoch": getattr(self, "_shmloader_epoch", None),
+            "generator": _state_format.dump_generator(self._seeding_generator()),
+            "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
+            "sampler_generators": samplers.generators(),
+            "sampler_states": samplers.states() if at_rest else [],
+            "snapshots": snapshots,
+            "pass": record,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration continues from the state. If it is refused, nothing changes."""
         state = _state_format.unseal(state_dict)
         self._require_fit(state)
-        self._take_up(state)
-        vars(self)["_shmloader_epoch"] = state["given_epoch"]
-        Samplers(self).set_epochs(state["sampler_epochs"])
+        with self._saving(state):
+            self._take_up(state)
+            vars(self)["_shmloader_epoch"] = state["given_epoch"]
+            Samplers(self).set_epochs(state["sampler_epochs"])
 
     def _take_up(self, state: dict[str, Any]) -> None:
         generator = self.generator
@@ -170,7 +188,10 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if given is not None and given is not torch.default_generator:
             return given
         if self._own_generator is None:
-            self._own_generator = torch.Generator().manual_seed(_draw_seed(torch.default_generator))
+            drawn = torch.Generator().manual_seed(_draw_seed(torch.default_generator))
+            # A signal handler may have saved a state meanwhile, and so have chosen one.
+            vars(self).setdefault("_own_generator", drawn)
+        assert self._own_generator is not None
         return self._own_generator
 
     def _lasting_snapshots(self) -> Snapshots:

@@ -131,7 +131,7 @@ class Stats:
 
 def snapshot(home: Home) -> Stats:
     meter = home.meter
-    if refresh := meter.refresh:
+    if refresh := meter.refresh and meter.refresh():
         refresh()
     lanes = zip(meter.pids, meter.batches, meter.times, meter.private_bytes, strict=True)
     ring_bytes, held_bytes = home.rings.usage()

@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 
-from . import _batch_info, _codec, _collate, _compat, _fields, _seeding, _signals
+from . import _batch_info, _codec, _collate, _compat, _fields, _open_files, _seeding, _signals
 from ._arena import Descriptor
 from ._batch_info import BatchInfo
 from ._errors import Failure
-from ._fetch import Fetcher
+from ._fetch import Fetcher, Stopped
 from ._native import native
 from ._protocol import BATCH, BEGIN, END, ERROR, FETCH, Job, Start
 from ._shipping import Shipment
@@ -38,6 +38,7 @@ class Boot:
     ring: Descriptor
     bell: Descriptor
     stack: Descriptor
+    file_offsets: dict[int, int] | None  # None if the worker is no fork.
 
 
 def main(boot: Boot, job: Job | Shipment) -> None:
@@ -46,6 +47,8 @@ def main(boot: Boot, job: Job | Shipment) -> None:
         worker = _Worker(port, boot, job)
         while task := port.next_task():
             worker.handle(*task)
+    except Stopped:
+        pass
     except BaseException as error:
         _exit_at_once(error, boot.stack.fd)
 
@@ -68,8 +71,10 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
     for descriptor in (boot.link, boot.ring, boot.bell, boot.stack):
         os.set_inheritable(descriptor.fd, False)
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     port = native.WorkerPort(boot.link.fd, boot.ring.fd, boot.bell.fd, boot.consumer_pid)
+    _signals.protect_worker(port.handle_signal)
+    if boot.file_offsets is not None:
+        _open_files.reopen(boot.file_offsets)
     native.watch_cgroups(*boot.cgroup_limits)
     faulthandler.enable(boot.stack.fd)
     faulthandler.register(_signals.STACK, boot.stack.fd, chain=True)
@@ -137,7 +142,7 @@ class _Worker:
                 _seeding.seed_batch((*self._start.seed_key, -1 - self._id), devices=False)
             collate_fn = functools.partial(native.call_allocating_in_ring, self._job.collate_fn)
             _batch_info.in_worker.info = BatchInfo(self._start.epoch, self._id, None, None)
-            self._fetcher = Fetcher(self._job, self._start, collate_fn)
+            self._fetcher = Fetcher(self._job, self._start, collate_fn, self._port.stop_flag())
         except Exception as error:
             self._pass_failure = Failure.capture(error, self._where)
         finally:
@@ -155,15 +160,15 @@ class _Worker:
             self._ended = self._is_stream
         else:
             kind, value = self._load(body)
-            collate_s = self._fetcher.collate.seconds
+            collate_s = self._fetcher.collate_s
         fetch_s = perf_counter() - started - collate_s
         try:
-            leaves, skeleton = _codec.encode(value)
+            encoded = _codec.encode(value)
             del value  # A leaf that nothing else refers to is sent without a copy.
-            overflowed = self._port.publish(kind, task_id, leaves, skeleton, fetch_s, collate_s)
+            overflowed = self._port.publish(kind, task_id, encoded, fetch_s, collate_s)
         except Exception as error:
             failure = Failure.capture(error, self._where, self._explain_sending(body))
-            overflowed = self._port.publish(ERROR, task_id, *_codec.encode(failure), 0.0, 0.0)
+            overflowed = self._port.publish(ERROR, task_id, _codec.encode(failure), 0.0, 0.0)
         if overflowed and not self._warned:
             self._warned = True
             with contextlib.suppress(Warning):  # A filter that raises must not end the worker.

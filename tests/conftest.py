@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import signal
 
 import hypothesis
 import pytest
@@ -16,6 +17,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# Under nohup and in a background job these start out ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 # A fork of a process that has used OpenMP's threads hangs when it uses them too.
 torch.set_num_threads(1)
 # Stock, the oracle, takes lambdas only under fork. Tests of other start methods name them.

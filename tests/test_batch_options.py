@@ -1,6 +1,7 @@
 """get_batch_info, batch_param_fn and batch_seed."""
 
 import itertools
+import threading
 import time
 
 import pytest
@@ -162,3 +163,15 @@ def test_idle_workers_take_over_from_a_slow_one():
     batches = list(DataLoader(Computed(40, load), None, num_workers=4, batch_seed=0))
     assert [index for index, _ in batches] == list(range(40))
     assert sum(worker == 0 for _, worker in batches) < 10
+
+
+def test_seeding_in_the_callers_process_warns_of_other_threads_only(recwarn):
+    list(DataLoader(range(3), batch_seed=1))
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait, name="augmenter")).start()
+    list(DataLoader(range(3))), list(DataLoader(range(3), num_workers=1, batch_seed=1))
+    assert not any("batch_seed" in str(warning.message) for warning in recwarn)
+    with pytest.warns(RuntimeWarning, match="batch_seed.*'augmenter'") as caught:
+        list(DataLoader(range(3), batch_seed=1))
+    done.set(), thread.join()
+    assert len(caught) == 1

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch.utils.data.datapipes.map import SequenceWrapper
 
 from shmloader import _compat
-from support.datasets import Computed, Sharded, identity
+from support.datasets import Computed, identity
 
 
 def in_stock_worker(function):
@@ -44,17 +44,11 @@ def test_collation_and_reduction_names():
     assert ForkingPickler._extra_reducers[torch.UntypedStorage] is _compat.reduce_storage
 
 
-def test_samplers_fetchers_and_iterators():
+def test_samplers_and_iterators():
     loader = DataLoader(range(4), 2, num_workers=1)
     assert _compat.index_sampler(loader) is loader.batch_sampler
     assert len(list(_compat.stock_iterator(loader))) == 2
     assert type(_compat.iteration_methods()[0](loader)) is type(iter(loader))
-    assert _compat.create_fetcher("abc", False, True, tuple, False).fetch(iter([2, 0])) == (
-        "c",
-        "a",
-    )
-    stream = _compat.create_fetcher(Sharded(3, identity), True, True, tuple, False)
-    assert (next(stream.dataset_iter), stream.fetch([None] * 3), stream.ended) == (0, (1, 2), True)
 
 
 def test_numpy_is_seeded_as_in_stocks_worker():

@@ -1,6 +1,7 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -71,6 +72,21 @@ def test_a_death_is_raised_within_a_second_while_another_worker_is_stuck(method,
     assert time.monotonic() - began < 1
     with pytest.raises(WorkerDiedError):
         next(batches)
+    batches._workers[0].kill()
+
+
+@pytest.mark.parametrize("die", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: os._exit(3)])
+def test_a_death_has_the_words_of_both_of_stocks_messages(die):
+    def message(cls):
+        with pytest.raises(RuntimeError) as caught:
+            list(cls(Computed(1, lambda _: time.sleep(0.2) or die()), num_workers=1))
+        chain = filter(None, (caught.value, caught.value.__cause__))
+        return [re.sub(r"\d+\)", "N)", str(error)).partition(" Details")[0] for error in chain]
+
+    ours = message(DataLoader)[0]
+    stock = [text for text in message(torch.utils.data.DataLoader) if "DataLoader" in text]
+    assert stock
+    assert all(text in ours for text in stock)
 
 
 def test_a_death_is_seen_though_a_grandchild_holds_the_descriptors():

@@ -1,8 +1,11 @@
 """An exception in a worker reaches the loop at its batch's position."""
 
 import errno
+import gc
+import io
 import threading
 import traceback
+import urllib.error
 
 import pytest
 import torch
@@ -114,3 +117,87 @@ def test_a_failed_init_function_stays_that_error(dataset):
 def test_a_device_that_workers_cannot_use_gets_the_cure():
     error = RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     assert "on the CPU" in str(outcomes(DataLoader(failing_at(0, error), num_workers=1))[0])
+
+
+@pytest.mark.parametrize("text", ["no column TIMESTAMPS", "database initialization error", "MPS"])
+def test_other_errors_get_no_advice_about_devices(text):
+    (error, *_) = outcomes(DataLoader(failing_at(0, RuntimeError(text)), num_workers=1))
+    assert text in str(error)
+    assert "CPU" not in str(error)
+
+
+class ShowsItsLock(Exception):
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __str__(self):
+        return f"404 while {self.lock.locked()}"
+
+
+class NeverPrintable(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "text"),
+    [
+        (
+            lambda: urllib.error.HTTPError("url", 404, "Gone", {}, io.BufferedReader(io.BytesIO())),
+            urllib.error.HTTPError,
+            "404",
+        ),
+        (
+            lambda: urllib.error.HTTPError("url", 404, "Gone", {}, None),
+            urllib.error.HTTPError,
+            "404",
+        ),
+        (ShowsItsLock, RuntimeError, "404 while False"),
+        (NeverPrintable, RuntimeError, "Caught NeverPrintable"),
+    ],
+)
+def test_every_rebuilt_exception_can_be_printed(make, kind, text):
+    (error, *_) = outcomes(DataLoader(failing_at(0, make()), num_workers=1))
+    assert type(error) is kind
+    assert text in "".join(traceback.format_exception(error))
+    assert str(error) and repr(error)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_stop_iteration_ends_the_epoch_as_in_stock_and_is_warned_of(workers, batch_size):
+    options = {"dataset": failing_at(5, StopIteration()), "batch_size": batch_size}
+    with pytest.warns(RuntimeWarning, match="(?s)raised StopIteration.*dataset index 5"):
+        ours = list(DataLoader(**options, num_workers=workers))
+    assert len(ours) == len(list(torch.utils.data.DataLoader(**options, num_workers=workers)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": -1},
+        {"num_workers": "2"},
+        {"timeout": -1},
+        {"timeout": 1},
+        {"timeout": "1"},
+        {"prefetch_factor": 2},
+        {"prefetch_factor": -1, "num_workers": 1},
+        {"prefetch_factor": 0, "num_workers": 1},
+        {"persistent_workers": True},
+        {"batch_size": 0},
+        {"sampler": [0], "shuffle": True},
+        {"multiprocessing_context": "thread", "num_workers": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_bad_argument_has_stocks_type_and_words(options):
+    def refusal(cls):
+        with pytest.raises((ValueError, TypeError, AssertionError)) as caught:
+            iter(cls(range(2), **options))
+        return type(caught.value), str(caught.value)
+
+    (our_type, ours), (stocks_type, stock) = map(refusal, (DataLoader, torch.utils.data.DataLoader))
+    gc.collect()  # Stock's half-made iterator raises as it goes.
+    assert issubclass(our_type, stocks_type)
+    assert ours.startswith(stock)

@@ -1,15 +1,19 @@
 """A child of the consumer sees inherited batches as private memory."""
 
+import ctypes
 import gc
 import itertools
 import multiprocessing
 import os
 
 import pytest
-from torch.utils.data import default_collate
+import torch
+from torch.utils.data import default_collate, get_worker_info
 
 from shmloader import DataLoader
-from support.datasets import Computed, filled, is_filled
+from support.datasets import Computed, Sharded, filled, is_filled
+from support.processes import run, script
+from support.shims import preloading
 
 FORK = multiprocessing.get_context("fork")
 
@@ -104,3 +108,150 @@ def test_a_dataset_may_fork_while_it_holds_a_collated_batch():
         return batch
 
     assert epoch_is_right(DataLoader(Computed(80, filled), 2, num_workers=2, collate_fn=collate))
+
+
+def test_the_childs_batch_stays_when_the_parent_closes_the_loader(loader):
+    kept, go = list(loader), FORK.Event()
+    child = fork(lambda: go.wait() and os._exit(not epoch_is_right(kept)))
+    del kept[::2]
+    loader.close()
+    go.set()
+    assert succeeds(child)
+    assert all(is_filled(batch, 2 * n + 1) for n, batch in enumerate(kept))
+
+
+def test_a_grandchild_that_closes_every_descriptor_keeps_its_batches(tmp_path):
+    source = """
+        loader = DataLoader(Computed(80, filled), 2, num_workers=2)
+        kept = list(loader)
+        if (pid := os.fork()) == 0:
+            if os.fork() == 0:
+                os.closerange(3, 1000)
+                eventually(lambda: os.path.exists("go"), 60)
+                print(sum(is_filled(batch, n) for n, batch in enumerate(kept)), flush=True)
+            os._exit(0)
+        os.waitpid(pid, 0)
+        del kept
+        loader.dataset.function = lambda index: filled(-1)
+        list(loader), list(loader), open("go", "w")
+    """
+    assert run(script(tmp_path, source), cwd=tmp_path).stdout == "40\n"
+
+
+def test_a_fork_copies_no_batch_and_their_memory_returns_once_the_child_is_gone(tmp_path):
+    source = """
+        loader = DataLoader(Computed(3200, filled), 16, num_workers=2)
+        kept = list(loader)
+        private = psutil.Process().memory_full_info().rss - psutil.Process().memory_info().shared
+        shared = shared_file_bytes()
+        other = DataLoader(range(2), num_workers=1, persistent_workers=True)
+        list(other)
+        after = psutil.Process().memory_full_info().rss - psutil.Process().memory_info().shared
+        assert after < private + (20 << 20)
+        assert loader.stats().held_bytes == 200 << 20
+        del kept
+        assert loader.stats().held_bytes == 0
+        assert shared_file_bytes() > 190 << 20
+        other.close()
+        assert shared_file_bytes() < 30 << 20
+    """
+    run(script(tmp_path, source))
+
+
+@pytest.mark.parametrize("then", ["next epoch", "close"])
+def test_pages_that_a_device_holds_are_not_given_to_other_batches(then):
+    """A pipe holds on to physical pages after vmsplice, as a driver does after registering them."""
+    loader = DataLoader(Computed(16, lambda _: filled(1)), num_workers=1)
+    kept = list(loader)
+    pipes = [os.pipe() for _ in kept]
+    for batch, (_, end) in zip(kept, pipes, strict=True):
+        assert ctypes.CDLL(None).vmsplice(end, (ctypes.c_size_t * 2)(batch.data_ptr(), 8192), 1, 0)
+    if then == "close":
+        loader.close()
+    loader.dataset.function = lambda _: filled(2)
+    list(loader), list(loader)
+    for reading, writing in pipes:
+        assert set(
+            torch.frombuffer(bytearray(os.read(reading, 8192)), dtype=torch.float32).tolist()
+        ) == {1}
+        os.close(reading), os.close(writing)
+
+
+KEEP_ACROSS_FORKS = """
+    loader = DataLoader(Computed(80, filled), 2, num_workers=2)
+    kept, go = list(loader), multiprocessing.Event()
+    count = lambda batches: sum(is_filled(batch, n) for n, batch in enumerate(batches))
+    child = multiprocessing.Process(target=lambda: go.wait() and print(count(kept), flush=True))
+    child.start()
+    del kept[20:]
+    again = list(loader)
+    loader.dataset.function = lambda index: filled(-1)
+    list(loader), list(loader), loader.close(), list(loader)
+    go.set(), child.join()
+    print(count(kept), count(again))
+"""
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ["advice is ignored"],
+        ["a remap fails"],
+        ["a remap fails after unmapping"],
+        ["there are no file locks", "advice is ignored"],
+        ["there are no file locks", "a remap fails"],
+    ],
+    ids=" and ".join,
+)
+def test_no_batch_is_lost_where(tmp_path, faults):
+    result = run(script(tmp_path, KEEP_ACROSS_FORKS), **preloading(tmp_path, *faults))
+    assert result.stdout == "40\n20 40\n"
+
+
+def test_a_data_limit_loses_no_batch_and_leaves_the_program_its_room(tmp_path):
+    source = """
+        import resource
+        torch.set_num_threads(1)
+        loader = DataLoader(Computed(6400, filled), 16, num_workers=2)
+        kept = list(loader)
+        room = psutil.Process().memory_info().data + (100 << 20)
+        resource.setrlimit(resource.RLIMIT_DATA, (room, room))
+        print(len(list(DataLoader(range(4), num_workers=2))), len(bytearray(50 << 20)) >> 20)
+        del kept[200:]
+        for batch in loader:
+            pass
+        loader.close()
+        print(sum(is_filled(batch, n, 16) for n, batch in enumerate(kept)))
+    """
+    assert run(script(tmp_path, source)).stdout == "4 50\n200\n"
+
+
+def test_a_datasets_child_keeps_its_batch_after_the_worker_is_gone(tmp_path):
+    source = """
+        def collate(samples):
+            batch = torch.utils.data.default_collate(samples)
+            if batch[0, 0] == 0 and os.fork() == 0:
+                eventually(lambda: os.path.exists("go"), 60)
+                print(is_filled(batch, 0), flush=True)
+                os._exit(0)
+            return batch
+        loader = DataLoader(Computed(80, filled), 2, num_workers=1, collate_fn=collate)
+        list(loader)
+        loader.dataset.function = lambda index: filled(-1)
+        list(loader), loader.close(), open("go", "w")
+    """
+    assert run(script(tmp_path, source), cwd=tmp_path).stdout == "True\n"
+
+
+@pytest.mark.parametrize("kind", [Computed, Sharded])
+def test_a_loader_with_live_persistent_workers_can_be_read_in_another_loaders_worker(kind):
+    def start(_):
+        get_worker_info().dataset.offset = 100
+
+    dataset = kind(9, lambda index: index + get_worker_info().dataset.offset)
+    options = {"persistent_workers": True, "worker_init_fn": start, "timeout": 60}
+    with DataLoader(dataset, None, num_workers=2, **options) as inner:
+        want = sorted(inner)
+        outer = Computed(4, lambda _: (sorted(inner), get_worker_info().num_workers))
+        assert list(DataLoader(outer, None, num_workers=2)) == [[want, 2]] * 4
+        assert sorted(inner) == want == list(range(100, 109))

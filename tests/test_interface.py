@@ -113,3 +113,33 @@ def test_windows_gets_stocks_workers_and_one_warning():
         loader.close()
     """
     assert run([sys.executable, "-c", source]).stdout == "[[0, 1], [2, 3], [0, 1], [2, 3]]\n1 0\n"
+
+
+def stock_iterator(loader):
+    return torch.utils.data.DataLoader._get_iterator(loader)
+
+
+def lazily(get_iterator):
+    def generate(loader):
+        yield from get_iterator(loader)
+
+    return generate
+
+
+@pytest.mark.parametrize("wrap", [identity, lazily])
+@pytest.mark.parametrize(
+    ("get_iterator", "options", "warns"),
+    [
+        (stock_iterator, {"batch_seed": 0}, True),
+        (stock_iterator, {}, False),
+        (lambda loader: DataLoader._get_iterator(loader), {"batch_seed": 0}, False),
+    ],
+)
+def test_a_subclass_whose_iterator_drops_our_options_is_warned_of(
+    recwarn, wrap, get_iterator, options, warns
+):
+    class Own(DataLoader):
+        _get_iterator = wrap(get_iterator)
+
+    assert list(Own(range(3), None, num_workers=1, **options)) == [0, 1, 2]
+    assert any("no effect: batch_seed" in str(each.message) for each in recwarn) == warns

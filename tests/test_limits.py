@@ -154,3 +154,18 @@ def test_a_cgroups_limit_is_foreseen(tmp_path, cgroup, transport):
 def test_the_out_of_memory_killer_is_named(tmp_path, cgroup):
     source = "list(DataLoader(Computed(1, lambda _: len(b'x' * (2 << 30))), num_workers=1))"
     assert "out-of-memory killer" in run(cgroup(script(tmp_path, source)), code=1).stderr
+
+
+@pytest.mark.parametrize("sizes", ["[40] * 6", "range(30, 90, 6)"])
+def test_only_a_batch_that_cannot_fit_is_a_memory_error(tmp_path, sizes):
+    source = f"""
+        import resource
+        torch.set_num_threads(1)
+        load = lambda mebibytes: np.ones(mebibytes << 20, np.uint8)
+        loader = DataLoader(Computed(0, load), None, sampler={sizes}, num_workers=1)
+        batches = iter(loader)  # The worker has no limit, and grows its ring generously.
+        room = psutil.Process().memory_info().vms + (200 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        print([len(batch) >> 20 for batch in batches] == list({sizes}))
+    """
+    assert run(script(tmp_path, source)).stdout == "True\n"

@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 from shmloader import DataLoader, _codec
 from support.compare import assert_same
 from support.datasets import LARGE, Computed, identity
+from support.processes import eventually
 
 Point = collections.namedtuple("Point", "x y")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -231,3 +232,48 @@ def leaves(draw):
 )
 def test_the_codec_round_trips(value):
     assert_same(_codec.loads(_codec.dumps(value)), value)
+
+
+SPLITS = {
+    "first columns": lambda table: (table[:, :3], table[:, 3:]),
+    "last column": lambda table: (table[:, -1], table[:, :-1]),
+    "beside overlapping parts": lambda table: (table[:, 0], table[:, 1:], table[:, 2:]),
+    "one of many": lambda table: table.unbind(1),
+}
+
+
+@pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+def test_labels_that_are_sliced_from_a_table_cost_the_labels(split):
+    got = send(lambda: split(grid(300)))
+    assert_same(got, split(grid(300)))
+    assert got[0].untyped_storage().nbytes() == got[0].nbytes
+
+
+def test_the_large_parts_of_a_table_keep_their_strides():
+    got = send(lambda: grid(300).view(-1, 3).unbind(1))
+    assert [column.stride() for column in got] == [(3,)] * 3
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_views_share_memory_on_arrival_exactly_where_they_did(data):
+    shape = data.draw(arrays.array_shapes(min_dims=1, max_dims=4, min_side=2, max_side=7))
+    whole = torch.arange(np.prod(shape)).view(shape)
+    forward = st.builds(slice, st.integers(0, 3), st.integers(1, 7), st.integers(1, 3))
+    views = [whole[data.draw(st.tuples(*[forward] * len(shape)))] for _ in range(3)]
+    got = _codec.loads(_codec.dumps(views))
+    assert_same(got, views)
+    views[0].fill_(-1), got[0].fill_(-1)
+    assert_same(got, views)
+
+
+def test_large_tasks_reach_a_worker_while_the_loop_is_busy(tmp_path, transport):
+    def load(indices):
+        (tmp_path / str(int(indices[0]))).touch()
+        return int(sum(indices[::1000]))
+
+    tasks = [make(n, n + 300_000) for n, make in enumerate([torch.arange, np.arange] * 6)]
+    tasks += [list(range(n, n + 300_000)) for n in range(12, 16)]
+    batches = iter(DataLoader(Computed(0, load), None, sampler=tasks, num_workers=2))
+    assert eventually(lambda: len(list(tmp_path.iterdir())) == 4)
+    assert list(batches) == [int(sum(task[::1000])) for task in tasks]

@@ -4,7 +4,9 @@ import copy
 import io
 import itertools
 import json
+import os
 import random
+import sys
 import time
 from pathlib import Path
 
@@ -21,6 +23,14 @@ from support.datasets import Computed, Counting, Sharded, draws, identity
 from support.processes import run, script
 
 FIXTURE = Path(__file__).with_name("fixtures") / "state-1.json"
+_TRACED = (
+    "shmloader._stateful",
+    "shmloader._resumable",
+    "shmloader._sampler",
+    "shmloader._passes",
+    "shmloader._iterator",
+    "shmloader._inline",
+)
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict", "error:The sampler gives")
 
 
@@ -347,3 +357,39 @@ def test_a_state_of_format_1_still_resumes(name):
     loader = fixture_loader(name)
     loader.load_state_dict(saved["state"])
     assert fixture_rest(loader) == saved["rest"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", ["shuffle", "generator", "stateful sampler", "stateful stream"])
+def test_a_state_from_any_instruction_resumes_at_one_end_of_that_call(kind, workers):
+    """A trace function interrupts the loader wherever a signal handler could."""
+
+    def make(seed, workers=workers):
+        seed_everything(seed)
+        dataset, options = KINDS[kind](identity)
+        return StatefulDataLoader(dataset, 4, num_workers=workers, **options)
+
+    def trace(frame, event, _):
+        name = frame.f_globals.get("__name__", "")
+        if os.getpid() != pid or not name.startswith(_TRACED):
+            return None
+        frame.f_trace_opcodes = name.endswith(("resumable", "stateful"))
+        state = loader.state_dict()
+        states.setdefault(json.dumps(state), len(got))
+        return trace
+
+    want = list(steps(make(0), 5))
+    loader, got, states, pid = make(0), [], {}, os.getpid()
+    running = steps(loader, 2)
+    sys.settrace(trace)
+    try:
+        for step in running:
+            got.append(step)
+    finally:
+        sys.settrace(None)
+    assert len(states) > len(got) / 2
+    for text, done in states.items():
+        twin = make(1)
+        twin.load_state_dict(json.loads(text))
+        rest = str(list(itertools.islice(steps(twin, 9), 6)))
+        assert rest in (str(want[done : done + 6]), str(want[done + 1 : done + 7]))

@@ -53,7 +53,7 @@ class RingMachine(RuleBasedStateMachine):
         self.port.send(FETCH, 0, -1, _codec.dumps((0, command, None)))
         inbox = Inbox([self.port])
         assert inbox.wait(30) == 0
-        result = inbox.take(0)
+        result = inbox.finish(inbox.take(0), 0)
         assert result.kind == BATCH, result.value
         return result.value
 

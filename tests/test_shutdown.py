@@ -8,9 +8,10 @@ import threading
 import time
 
 import pytest
+from torch.utils.data import Subset
 
-from shmloader import DataLoader
-from support.datasets import Computed, filled
+from shmloader import DataLoader, WorkerDiedError
+from support.datasets import Computed, Sharded, filled
 from support.processes import (
     descriptors,
     eventually,
@@ -157,14 +158,188 @@ def test_workers_forked_from_a_foreign_thread_exit_cleanly(tmp_path):
     assert run(script(tmp_path, source), PYTHONUNBUFFERED="").stdout == "read\n0\n"
 
 
-def test_closing_several_stuck_iterators_takes_under_two_seconds():
-    loader = DataLoader(Computed(1, lambda _: time.sleep(600)), num_workers=1)
+def test_stuck_workers_get_five_seconds_together_and_are_killed_with_a_warning():
+    loader = DataLoader(Computed(2, lambda _: time.sleep(600)), num_workers=2)
     stuck = [iter(loader) for _ in range(3)]
-    time.sleep(0.2)
+    time.sleep(0.5)
     began = time.monotonic()
-    loader.close()
-    assert time.monotonic() - began < 2
-    assert not any(is_running(*pids_of(batches)) for batches in stuck)
+    with pytest.warns(RuntimeWarning, match="killed DataLoader workers") as caught:
+        loader.close()
+    assert 5 <= time.monotonic() - began < 10
+    pids = [pid for batches in stuck for pid in pids_of(batches)]
+    assert all(str(pid) in "".join(str(each.message) for each in caught) for pid in pids)
+    assert not any(map(is_running, pids))
+
+
+def writing_slowly(folder, seconds):
+    def load(index):
+        with open(folder / str(index), "w") as file:
+            time.sleep(seconds)
+            file.write("whole")
+        return index
+
+    return load
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "make", [Computed, Sharded, lambda *given: Subset(Computed(*given), range(40))]
+)
+def test_a_break_lets_the_sample_in_hand_finish_and_starts_no_other(tmp_path, make):
+    batches = iter(DataLoader(make(40, writing_slowly(tmp_path, 1.5)), 8, num_workers=2))
+    assert eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+    del batches
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 2
+
+
+def test_one_workers_death_lets_the_others_finish_their_samples(tmp_path):
+    with DataLoader(Computed(2, writing_slowly(tmp_path, 1.5)), num_workers=2) as loader:
+        batches = iter(loader)
+        assert eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+        batches._workers[1].kill()
+        with pytest.raises(WorkerDiedError):
+            next(batches)
+    assert (tmp_path / "0").read_text() == "whole"
+
+
+def test_ctrl_c_raises_inside_a_stuck_sample_as_in_stock(tmp_path):
+    source = """
+        def load(index):
+            try:
+                print("stuck", flush=True)
+                time.sleep(600)
+            finally:
+                print("released", flush=True)
+        try:
+            list(DataLoader(Computed(1, load), num_workers=1))
+        except KeyboardInterrupt:
+            pass
+    """
+    with started(script(tmp_path, source)) as consumer:
+        assert consumer.stdout.readline() == "stuck\n"
+        os.killpg(consumer.pid, signal.SIGINT)
+        assert consumer.communicate(timeout=20) == ("released\n", "")
+
+
+HANDLERS = {
+    "saved and restored": "signal.signal(number, signal.signal(number, print))",
+    "asyncio": "asyncio.run(listen(number))",
+}
+
+
+@pytest.mark.parametrize("meddle", HANDLERS.values(), ids=HANDLERS)
+def test_a_dataset_that_restores_signal_handlers_keeps_its_protection(tmp_path, meddle):
+    source = f"""
+        import asyncio
+        async def listen(number):
+            asyncio.get_running_loop().add_signal_handler(number, print)
+        def load(index):
+            for number in (signal.SIGINT, signal.SIGTERM) * (index < 2):
+                {meddle}
+            return index
+        asked = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: asked.append(True))
+        batches = iter(DataLoader(Computed(99, load), num_workers=2))
+        next(batches), next(batches)
+        os.killpg(0, signal.SIGTERM), os.killpg(0, signal.SIGINT)
+        time.sleep(0.3)
+        print(len(asked), len(list(batches)))
+    """
+    assert run(script(tmp_path, source)).stdout == "2 97\n"
+
+
+@pytest.mark.parametrize("through", ["collate_fn", "dataset", "batch_param_fn"])
+def test_persistent_workers_go_with_an_owner_in_a_cycle(through):
+    class Owner(list):
+        def __init__(self):
+            super().__init__(range(8))
+            parts = {"dataset": range(8), through: self if through == "dataset" else self.call}
+            self.loader = DataLoader(**parts, num_workers=2, persistent_workers=True)
+
+        def call(self, _):
+            return 0
+
+    owner = Owner()
+    list(batches := iter(owner.loader))
+    pids = pids_of(batches)
+    del owner, batches
+    gc.collect()
+    assert not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_handler_may_close_the_loader_at_any_line(tmp_path, persistent):
+    source = f"""
+        import gc
+        def closing_at(goal):
+            seen = 0
+            def trace(frame, event, _):
+                nonlocal seen
+                if "shmloader" not in frame.f_globals["__name__"] or os.getpid() != pid:
+                    return None
+                seen += 1
+                if seen == goal:
+                    loader.close()
+                    reached.append(goal)
+                return trace
+            return trace
+        pid, reached, before = os.getpid(), [], descriptors()
+        loader = DataLoader(range(3), None, num_workers=2, persistent_workers={persistent})
+        for goal in range(1, 10**6, 23):
+            sys.settrace(closing_at(goal))
+            try:
+                batches = iter(loader)
+                assert list(batches) == [0, 1, 2]
+            except RuntimeError as error:
+                assert "closed" in str(error), error
+                assert not psutil.Process().children()
+            sys.settrace(None)
+            loader.close()
+            assert not psutil.Process().children() and descriptors() == before, goal
+            if goal not in reached:
+                break
+        print(len(reached) > 20)
+    """
+    assert run(script(tmp_path, source)).stdout == "True\n"
+
+
+ENDLESS = """
+    base = DataLoader if sys.argv[1] == "ours" else torch.utils.data.DataLoader
+    class Repeating:
+        def __init__(self, sampler):
+            self.sampler = sampler
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+    class Endless(base):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+            self.iterator = super().__iter__()
+        def __iter__(self):
+            return (next(self.iterator) for _ in self.batch_sampler.sampler)
+        def __del__(self):
+            for worker in self.iterator._workers:
+                if worker.is_alive():
+                    worker.terminate()
+            self.iterator._shutdown_workers()
+    calls = []
+    def load(index):
+        calls.append(index)
+        time.sleep(600 * (len(calls) > 4))
+        return index
+    loader = Endless(Computed(4, load), num_workers=2)
+    print(len([*loader, *loader]), flush=True)
+"""
+
+
+@pytest.mark.parametrize("name", ["ours", "stock"])
+def test_exit_does_not_wait_for_a_subclass_with_one_endless_iterator(tmp_path, name):
+    with started([*script(tmp_path, ENDLESS), name]) as consumer:
+        assert consumer.stdout.readline() == "8\n"
+        assert consumer.communicate(timeout=4.5) == ("", "")
+        assert consumer.returncode == 0
 
 
 def test_dropping_the_iterator_stops_workers_without_the_collector():
@@ -182,7 +357,7 @@ def test_dropping_the_iterator_stops_workers_without_the_collector():
 
 
 def test_close_from_another_thread_ends_a_waiting_next():
-    loader = DataLoader(Computed(1, lambda _: time.sleep(600)), num_workers=1)
+    loader = DataLoader(Computed(1, lambda _: time.sleep(2)), num_workers=1)
     batches = iter(loader)
     (closer := threading.Timer(0.3, loader.close)).start()
     with pytest.raises(RuntimeError, match="closed"):

@@ -178,3 +178,27 @@ def test_trainer(tmp_path, installed, make):
     installed()
     with carried_by_our_pool():
         assert_same(train(), stock)
+
+
+DECORATORS = {
+    "wraps": "functools.wraps(inner)(lambda *args, **kwargs: inner(*args, **kwargs))",
+    "closure": "lambda *args, **kwargs: inner(*args, **kwargs)",
+    "partial": "functools.partial(inner)",
+}
+
+
+@pytest.mark.parametrize("decorated", DECORATORS.values(), ids=DECORATORS)
+def test_another_library_may_have_decorated_accelerates_functions(tmp_path, decorated):
+    source = f"""
+        import functools
+        import accelerate
+        from accelerate import data_loader
+        from support.proof import in_our_worker
+        def decorate(inner):
+            return {decorated}
+        data_loader.prepare_data_loader = decorate(data_loader.prepare_data_loader)
+        loader = DataLoader(Computed(1, in_our_worker), num_workers=1)
+        print(*accelerate.Accelerator(cpu=True).prepare(loader))
+        print(*data_loader.prepare_data_loader(loader))
+    """
+    assert run(script(tmp_path, source)).stdout == "tensor([True])\n" * 2

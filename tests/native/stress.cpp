@@ -10,17 +10,10 @@
 #include <random>
 #include <thread>
 
+#include "require.h"
 #include "ring_reader.h"
 #include "ring_writer.h"
 #include "worker_link.h"
-
-#define REQUIRE(condition)                                                \
-  do {                                                                    \
-    if (!(condition)) {                                                   \
-      std::fprintf(stderr, "line %d: %s failed\n", __LINE__, #condition); \
-      std::abort();                                                       \
-    }                                                                     \
-  } while (false)
 
 namespace {
 
@@ -136,10 +129,11 @@ struct Stamped {
 void ring_never_reuses_a_leased_span(Pace pace) {
   constexpr int kWriters = 4, kCount = 1500;
   const auto reader = std::make_shared<RingReader>(pace == kFull ? kMiB : 0);
+  const auto tally = std::make_shared<Tally::element_type>(0);
   std::deque<Stamped> kept;
   std::minstd_rand random(1);
   for (int round = 0; round < kWriters; ++round) {
-    const uint64_t attachment = reader->attach(4);
+    const uint64_t attachment = reader->attach(4, tally);
     Links links;
     std::thread writing([&] {
       const auto writer = std::make_shared<RingWriter>(SharedFile(Fd(dup(reader->fd()))));
@@ -164,6 +158,7 @@ void ring_never_reuses_a_leased_span(Pace pace) {
       kept.push_back({reader->accept(span, attachment), round * kCount + n});
       reader->note_batch(span.size);
       kept.back().check();
+      if (n % 200 == 0) reader->shrink();
       if (kept.size() > (pace == kEmpty ? 0 : 200)) {
         std::swap(kept.front(), kept[random() % kept.size()]);
         std::thread other([copy = kept.front()] { copy.check(); });
@@ -178,7 +173,7 @@ void ring_never_reuses_a_leased_span(Pace pace) {
   reader->close();
   for (const Stamped& each : kept) each.check();
   kept.clear();
-  REQUIRE(reader->usage().total_bytes == 0);
+  REQUIRE(reader->usage().spare_bytes == 0 && *tally == 0);
 }
 
 }  // namespace
@@ -191,5 +186,6 @@ int main() {
     link_loses_no_wake_up(pace);
     ring_never_reuses_a_leased_span(pace);
   }
-  std::puts("channel, link and ring passed");
+  parcels_round_trip();
+  std::puts("channel, link, ring and parcels passed");
 }

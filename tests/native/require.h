@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+
+#define REQUIRE(condition)                                                \
+  do {                                                                    \
+    if (!(condition)) {                                                   \
+      std::fprintf(stderr, "line %d: %s failed\n", __LINE__, #condition); \
+      std::abort();                                                       \
+    }                                                                     \
+  } while (false)
+
+// Sends random views through layouts and parcels, and compares what arrives.
+void parcels_round_trip();
