@@ -206,6 +206,7 @@ Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
 
 Mapping::~Mapping() {
   munmap(base_, span_.size);
+  if (parked_ != nullptr) munmap(parked_, parked_size_);
   private_mappings -= is_private_;
 }
 
@@ -216,12 +217,26 @@ void Mapping::prefault(Span span, bool written_before) const noexcept {
   populate(at(span.offset), span.size, !written_before);
 }
 
+// A remap would clear them page by page, at 40 ms for each GiB. Moving them takes no time, and they
+// go with their pages.
+void Mapping::park_page_tables() noexcept {
+#ifdef __linux__
+  if (parked_ != nullptr || span_.size < 16 * kMiB || address_space_is_limited()) return;
+  constexpr int kKeepOldMapping = 4;  // MREMAP_DONTUNMAP, which older kernels refuse.
+  void* moved = mremap(base_, span_.size, span_.size, MREMAP_MAYMOVE | kKeepOldMapping, nullptr);
+  if (moved == MAP_FAILED || moved == base_) return;
+  parked_ = moved;
+  parked_size_ = span_.size;
+#endif
+}
+
 void Mapping::make_private(const SharedFile& file) noexcept {
   if (is_private_ || !data_limit_has_room(span_.size)) return;
   const auto remap = [&](int sharing) {
     return mmap(base_, span_.size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file.fd(),
                 static_cast<off_t>(span_.offset)) != MAP_FAILED;
   };
+  park_page_tables();
   is_private_ = remap(MAP_PRIVATE | MAP_NORESERVE);
   private_mappings += is_private_;
   // A remap that fails may have removed the old mapping. The file still has all that it showed.

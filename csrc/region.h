@@ -108,9 +108,14 @@ class Mapping {
   void shrink_to(Span span) noexcept;
 
  private:
+  void park_page_tables() noexcept;
+
   char* base_;
   Span span_;
   bool is_private_ = false;
+  // Where the page tables of the shared mapping went when it became private. Nothing reads there.
+  void* parked_ = nullptr;
+  size_t parked_size_ = 0;
 };
 
 }  // namespace shmloader
