@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTENSION := shmloader/_C.abi3.so
-CPP := $(wildcard csrc/*.cpp csrc/*.h)
+CPP := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 WARNINGS := -Wall -Wextra -Wshadow -Werror
 BENCH := $(BIN)/python -m pytest -q bench --benchmark-quiet --timeout 3600
 
@@ -23,7 +23,7 @@ test-native: build/stress-address build/stress-thread
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/stress-thread
 
 test-integrations: build build/integrations/.ready
-	build/integrations/bin/python -m pytest -q tests/integrations $(ARGS)
+	build/integrations/bin/python -m pytest -q tests/integrations/libraries $(ARGS)
 
 test-torch: test-torch-2.11.0 test-torch-2.14.1
 
@@ -37,6 +37,7 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --style=file:csrc/.clang-format --dry-run -Werror $(CPP) tests/native/*
 	CXXFLAGS="$(WARNINGS) $(CXXFLAGS)" $(BIN)/python csrc/build_hook.py
 
@@ -71,12 +72,11 @@ build/integrations/.ready: pyproject.toml
 $(EXTENSION): $(CPP) csrc/build_hook.py .venv/.ready
 	$(BIN)/python csrc/build_hook.py
 
-WITHOUT_TORCH := $(patsubst %,csrc/%.cpp,region headroom lease fork_mark copy ring ring_reader \
-	ring_writer worker_link layout overlap strided_copy parcel)
+WITHOUT_TORCH := $(wildcard csrc/memory/*.cpp csrc/ipc/*.cpp csrc/wire/*.cpp)
 SANITIZE_address := address,undefined -fno-sanitize-recover=all
 SANITIZE_thread := thread
 
 build/stress-%: $(wildcard tests/native/*) $(CPP)
 	mkdir -p build
-	$(CXX) -std=c++17 -O1 -g -pthread $(WARNINGS) -fsanitize=$(SANITIZE_$*) -Icsrc \
+	$(CXX) -std=c++17 -O1 -g -pthread $(WARNINGS) -fsanitize=$(SANITIZE_$*) -iquote csrc \
 		tests/native/*.cpp $(WITHOUT_TORCH) -lrt -o $@

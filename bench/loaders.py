@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 import shmloader
-from shmloader import _collate
+from shmloader._fetch import collate
 
 WORKERS = 2
 
@@ -105,7 +105,7 @@ def floor_ms(job: Job, skipped: int) -> float:
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         torch.set_num_threads(1)
-        _collate.redirect_into_ring()
+        collate.redirect_into_ring()
         for indices in job.index_batches[worker:skipped:WORKERS]:
             job.load(indices)
         together.wait()

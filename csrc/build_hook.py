@@ -54,7 +54,7 @@ def compile_extension(output: Path) -> None:
     if torch is None:
         raise RuntimeError(f"Building shmloader needs torch {OLDEST_TORCH} or later installed.")
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = [*FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    flags = [*FLAGS, "-iquote", str(SOURCES), *shlex.split(os.environ.get("CXXFLAGS", ""))]
     for headers in (torch / "include", numpy.get_include(), sysconfig.get_path("include")):
         flags += ["-isystem", str(headers)]
     # No run path: `import torch` has loaded libtorch_cpu by the time that we need it.
@@ -73,7 +73,9 @@ def compile_extension(output: Path) -> None:
             ) from None
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as threads:
-        objects = {path: Path(scratch, f"{path.stem}.o") for path in sorted(SOURCES.glob("*.cpp"))}
+        objects = {
+            path: Path(scratch, f"{path.stem}.o") for path in sorted(SOURCES.glob("*/*.cpp"))
+        }
         list(threads.map(lambda path: run("-c", path, "-o", objects[path]), objects))
         run("-shared", *objects.values(), *libraries, "-o", output)
 

@@ -3,15 +3,14 @@
 # First, because under `python -m shmloader run` importing torch imports our modules.
 import torch as _torch  # noqa: F401
 
-from ._batch_info import get_batch_info
-from ._check import check
-from ._errors import WorkerDiedError
-from ._install import install, uninstall
+from ._aliases import publish as _publish
+from ._datasets import SharedList
+from ._diagnostics import check
+from ._fetch import get_batch_info, numpy_collate
+from ._integrations import install, to_tf_dataset, uninstall
 from ._loader import DataLoader
-from ._numpy_collate import numpy_collate
-from ._shared_list import SharedList
-from ._stateful import StatefulDataLoader
-from ._tensorflow import to_tf_dataset
+from ._resume import StatefulDataLoader
+from ._transport import WorkerDiedError
 
 __all__ = [
     "DataLoader",
@@ -25,3 +24,5 @@ __all__ = [
     "to_tf_dataset",
     "uninstall",
 ]
+
+_publish(globals()[name] for name in __all__)

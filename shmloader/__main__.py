@@ -6,8 +6,7 @@ import argparse
 import os
 import sys
 
-from ._doctor import doctor
-from ._run import run
+from ._cli import doctor, run
 
 
 def _main() -> None:

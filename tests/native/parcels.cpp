@@ -4,9 +4,9 @@
 #include <random>
 #include <set>
 
-#include "overlap.h"
-#include "parcel.h"
 #include "require.h"
+#include "wire/overlap.h"
+#include "wire/parcel.h"
 
 namespace {
 

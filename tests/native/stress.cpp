@@ -10,10 +10,10 @@
 #include <random>
 #include <thread>
 
+#include "ipc/ring_reader.h"
+#include "ipc/ring_writer.h"
+#include "ipc/worker_link.h"
 #include "require.h"
-#include "ring_reader.h"
-#include "ring_writer.h"
-#include "worker_link.h"
 
 namespace {
 

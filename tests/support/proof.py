@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from shmloader._iterator import PoolIterator
+from shmloader._loader.pool_iterator import PoolIterator
 
 
 def in_our_worker(_=None):

@@ -1,0 +1,267 @@
+#include "memory/region.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+namespace shmloader {
+namespace {
+
+std::atomic<uint64_t> private_mappings{0};
+
+uint64_t soft_limit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return UINT64_MAX;
+  return limit.rlim_cur;
+}
+
+[[noreturn]] void throw_errno(const char* what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+bool posix_is_forced() {
+  const char* choice = std::getenv("SHMLOADER_TRANSPORT");
+  if (choice == nullptr || *choice == '\0') return false;
+  if (std::string(choice) == "posix") return true;
+  throw std::invalid_argument(std::string("SHMLOADER_TRANSPORT must be 'posix' or unset, not '") +
+                              choice + "'");
+}
+
+// If stderr were closed, shared memory could take its number, and a message would overwrite it.
+void fill_standard_descriptors() {
+  for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
+Fd open_memfd() {
+#ifdef __linux__
+  constexpr unsigned kCloseOnExec = 1;
+  return Fd(static_cast<int>(syscall(SYS_memfd_create, "shmloader", kCloseOnExec)));
+#else
+  return Fd();
+#endif
+}
+
+Fd open_unlinked_shm() {
+  static std::atomic<unsigned> counter{0};
+  for (;;) {
+    const auto name = "/shml" + std::to_string(getpid()) + "." + std::to_string(counter++);
+    Fd fd(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
+    if (fd.get() >= 0) {
+      shm_unlink(name.c_str());
+      return fd;
+    }
+    if (errno == EMFILE || errno == ENFILE) throw_errno("shmloader cannot create shared memory");
+    if (errno != EEXIST) {
+      throw_errno("shmloader needs memfd_create or a writable /dev/shm, and has neither");
+    }
+  }
+}
+
+// Only a hint: some kernels answer that they have done it, and do nothing.
+void populate([[maybe_unused]] char* start, [[maybe_unused]] uint64_t size,
+              [[maybe_unused]] bool for_writing) {
+#ifdef __linux__
+  constexpr int kPopulateRead = 22, kPopulateWrite = 23;  // Older headers lack the names.
+  madvise(start, size, for_writing ? kPopulateWrite : kPopulateRead);
+#endif
+}
+
+// Private mappings count against `ulimit -d`, but Linux lets one that replaces another go past
+// the limit. Every later allocation of the program would then fail.
+bool data_limit_has_room(uint64_t size) {
+  if (soft_limit(RLIMIT_DATA) == UINT64_MAX) return true;
+  const uint64_t wanted = 2 * size + 64 * kMiB;
+  void* probe = mmap(nullptr, wanted, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return probe != MAP_FAILED && munmap(probe, wanted) == 0;
+}
+
+}  // namespace
+
+std::string in_mib(uint64_t bytes) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%.1f MiB", static_cast<double>(bytes) / kMiB);
+  return text;
+}
+
+Shortage::Shortage(uint64_t needed_bytes, const std::string& cause)
+    : std::runtime_error("shmloader needed " + in_mib(needed_bytes) + " more, but " + cause +
+                         ". Raise that limit, keep fewer batches, or lower batch_size, "
+                         "prefetch_factor or num_workers.") {}
+
+uint64_t page_size() {
+  static const auto size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+bool address_space_is_limited() { return soft_limit(RLIMIT_AS) != UINT64_MAX; }
+
+uint64_t largest_file_size() {
+  const uint64_t memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * page_size();
+  return std::min(4 * memory, soft_limit(RLIMIT_FSIZE)) / page_size() * page_size();
+}
+
+Fd::~Fd() {
+  if (fd_ >= 0) close(fd_);
+}
+
+SharedFile SharedFile::create(uint64_t size) {
+  if (const uint64_t limit = soft_limit(RLIMIT_FSIZE); size > limit) {
+    throw Shortage(size, "`ulimit -f` caps shared memory files at " + in_mib(limit));
+  }
+  fill_standard_descriptors();
+  SharedFile file(posix_is_forced() ? Fd() : open_memfd());
+  file.is_memfd_ = file.fd() >= 0;
+  if (!file.is_memfd_) file.fd_ = open_unlinked_shm();
+  if (ftruncate(file.fd(), static_cast<off_t>(size)) != 0) {
+    throw_errno("shmloader cannot size its shared memory");
+  }
+  return file;
+}
+
+uint64_t SharedFile::size() const {
+  struct stat status = {};
+  if (fstat(fd(), &status) != 0) throw_errno("shmloader lost its shared memory");
+  return static_cast<uint64_t>(status.st_size);
+}
+
+bool SharedFile::try_commit([[maybe_unused]] Span span) const {
+#ifdef __linux__
+  // In steps, because a signal makes older kernels undo the whole call.
+  constexpr uint64_t kStep = 4 * kMiB;
+  for (uint64_t at = span.offset; at < span.end();) {
+    const uint64_t size = std::min(kStep, span.end() - at);
+    if (fallocate(fd(), 0, static_cast<off_t>(at), static_cast<off_t>(size)) == 0) {
+      at += size;
+    } else if (errno == ENOSPC || errno == EFBIG || errno == EDQUOT) {
+      return false;
+    } else if (errno == ENOMEM) {
+      throw Shortage(span.size, "the system has no memory left");
+    } else if (errno != EINTR) {
+      break;  // A sandbox without fallocate: pages come on first touch.
+    }
+  }
+#endif
+  return true;
+}
+
+void SharedFile::commit(Span span) const {
+  if (!try_commit(span)) throw Shortage(span.size, "shared memory (/dev/shm) is full");
+}
+
+void SharedFile::punch([[maybe_unused]] Span span) const noexcept {
+#ifdef __linux__
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(span.offset),
+            static_cast<off_t>(span.size));
+#endif
+}
+
+bool SharedFile::write(uint64_t offset, std::string_view bytes) const noexcept {
+  while (!bytes.empty()) {
+    const ssize_t done = pwrite(fd(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done <= 0) return false;
+    offset += static_cast<uint64_t>(done);
+    bytes.remove_prefix(static_cast<size_t>(done));
+  }
+  return true;
+}
+
+void SharedFile::read(Span span, char* to) const {
+  for (uint64_t at = 0; at < span.size;) {
+    const ssize_t done = pread(fd(), to + at, span.size - at, static_cast<off_t>(span.offset + at));
+    if (done < 0 && errno == EINTR) continue;
+    if (done <= 0) throw_errno("shmloader cannot read its shared memory");
+    at += static_cast<uint64_t>(done);
+  }
+}
+
+Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
+  void* base = mmap(nullptr, span.size, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(),
+                    static_cast<off_t>(span.offset));
+  if (base == MAP_FAILED) {
+    if (errno != ENOMEM) throw_errno("shmloader cannot map its shared memory");
+    throw Shortage(span.size,
+                   address_space_is_limited()
+                       ? "`ulimit -v` caps the address space at " + in_mib(soft_limit(RLIMIT_AS))
+                       : "the process is out of mappings (vm.max_map_count)");
+  }
+  base_ = static_cast<char*>(base);
+}
+
+Mapping::~Mapping() {
+  munmap(base_, span_.size);
+  if (parked_ != nullptr) munmap(parked_, parked_size_);
+  private_mappings -= is_private_;
+}
+
+uint64_t Mapping::private_count() { return private_mappings; }
+
+void Mapping::prefault(Span span, bool written_before) const noexcept {
+  // Read faults map many pages each, and leave shared memory writable all the same.
+  populate(at(span.offset), span.size, !written_before);
+}
+
+// A remap would clear them page by page, at 40 ms for each GiB. Moving them takes no time, and they
+// go with their pages.
+void Mapping::park_page_tables() noexcept {
+#ifdef __linux__
+  if (parked_ != nullptr || span_.size < 16 * kMiB || address_space_is_limited()) return;
+  constexpr int kKeepOldMapping = 4;  // MREMAP_DONTUNMAP, which older kernels refuse.
+  void* moved = mremap(base_, span_.size, span_.size, MREMAP_MAYMOVE | kKeepOldMapping, nullptr);
+  if (moved == MAP_FAILED || moved == base_) return;
+  parked_ = moved;
+  parked_size_ = span_.size;
+#endif
+}
+
+void Mapping::make_private(const SharedFile& file) noexcept {
+  if (is_private_ || !data_limit_has_room(span_.size)) return;
+  const auto remap = [&](int sharing) {
+    return mmap(base_, span_.size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file.fd(),
+                static_cast<off_t>(span_.offset)) != MAP_FAILED;
+  };
+  park_page_tables();
+  is_private_ = remap(MAP_PRIVATE | MAP_NORESERVE);
+  private_mappings += is_private_;
+  // A remap that fails may have removed the old mapping. The file still has all that it showed.
+  if (!is_private_) remap(MAP_SHARED);
+}
+
+void Mapping::copy_pages(Span span) const noexcept {
+  populate(at(span.offset), span.size, true);
+  for (uint64_t offset = span.offset; offset < span.end(); offset += page_size()) {
+    // A store that changes nothing, even if another thread is writing the same byte.
+    volatile char* byte = at(offset);
+    char seen = *byte;
+    __atomic_compare_exchange_n(byte, &seen, seen, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  }
+}
+
+void Mapping::discard(Span span) const noexcept {
+  madvise(at(span.offset), span.size, MADV_DONTNEED);
+}
+
+void Mapping::shrink_to(Span span) noexcept {
+  if (span.end() < span_.end()) munmap(at(span.end()), span_.end() - span.end());
+  if (span.offset > span_.offset) munmap(base_, span.offset - span_.offset);
+  base_ = at(span.offset);
+  span_ = span;
+}
+
+}  // namespace shmloader

@@ -1,0 +1,262 @@
+#include "python/objects.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "memory/copy.h"
+#include "python/arrays.h"
+#include "python/leaf_memory.h"
+#include "torch/tensors.h"
+
+namespace shmloader::objects {
+namespace {
+
+// Set once by bind, and never freed.
+struct {
+  PyObject *leaf_at, *loads, *reduce_unusual, *registered, *definitions;
+} python;
+
+// The list of leaves that this thread is unpickling.
+thread_local PyObject* decoding = nullptr;
+
+// A persistent_id would be asked about every number and string. reducer_override is not.
+struct Collector {
+  explicit Collector(PyObject* arguments) {
+    py::parse(arguments, "pp", &takes_tensors, &takes_arrays);
+  }
+
+  py::Ref reduce(PyObject* object) {
+    if (takes_tensors && tensors::is_plain(object)) return take(Leaf::kTensor, object);
+    if (takes_arrays && arrays::is_plain(object)) return take(Leaf::kArray, object);
+    const bool is_unusual =
+        tensors::is_tensor(object) || arrays::is_array(object) ||
+        PyDict_GetItem(python.registered, reinterpret_cast<PyObject*>(Py_TYPE(object))) ||
+        (PyDict_Size(python.definitions) != 0 && PyCallable_Check(object));
+    if (!is_unusual) return py::Ref::borrow(Py_NotImplemented);
+    return py::Ref(PyObject_CallFunctionObjArgs(python.reduce_unusual, object, nullptr));
+  }
+
+  py::Ref take(Leaf::Kind kind, PyObject* object) {
+    found.emplace_back(kind, py::Ref::borrow(object));
+    const auto position = static_cast<Py_ssize_t>(found.size() - 1);
+    return py::Ref(Py_BuildValue("O(n)", python.leaf_at, position));
+  }
+
+  // The pickler passes a large bytes object on as it is.
+  py::Ref write(PyObject* piece) {
+    pieces.emplace_back(PyBytes_FromObject(piece));
+    return py::none();
+  }
+
+  int takes_tensors, takes_arrays;
+  std::vector<std::pair<Leaf::Kind, py::Ref>> found;
+  std::vector<py::Ref> pieces;  // Of the pickle.
+};
+
+// Takes all that a collector has as leaves, of which the pickle is the last, and keeps them alive.
+struct Collected {
+  explicit Collected(Collector& collector)
+      : found(std::exchange(collector.found, {})), owners(found.size()) {
+    const py::Ref list(PyList_New(0));
+    for (const auto& [kind, object] : found) {
+      if (kind == Leaf::kTensor) py::check(PyList_Append(list.get(), object.get()));
+    }
+    std::vector<tensors::Inspected> inspected = tensors::inspect(list.get());
+    leaves.reserve(found.size() + 1);
+    auto next_tensor = inspected.begin();
+    for (const auto& [kind, object] : found) {
+      if (kind == Leaf::kTensor) {
+        owners[leaves.size()] = std::move(next_tensor->owner);
+        leaves.push_back(std::move(next_tensor++->leaf));
+        leaves.back().storage = tensors::storage_id(object.get());
+      } else {
+        leaves.push_back(arrays::describe(object.get()));
+      }
+    }
+    join(std::exchange(collector.pieces, {}));
+  }
+
+  // Where they go into a ring, that is their only copy.
+  void join(const std::vector<py::Ref>& pieces) {
+    int64_t size = 0;
+    for (const py::Ref& piece : pieces) size += PyBytes_Size(piece.get());
+    pickle = allocate_leaf(static_cast<uint64_t>(size));
+    char* to = pickle->data();
+    for (const py::Ref& piece : pieces) {
+      const std::string_view part = py::view_of(piece.get());
+      copy_bytes(to, part.data(), part.size(), static_cast<size_t>(size));
+      to += part.size();
+    }
+    leaves.push_back({Leaf::kBytes, 0, 1, pickle->data(), {size}, {1}});
+  }
+
+  void drop(size_t leaf) {
+    if (leaf == found.size()) {
+      pickle = LeaseRef();
+    } else {
+      owners[leaf].reset();
+      found[leaf].second = py::Ref();
+    }
+  }
+
+  std::vector<std::pair<Leaf::Kind, py::Ref>> found;
+  std::vector<std::shared_ptr<void>> owners;
+  LeaseRef pickle;
+  std::vector<Leaf> leaves;
+};
+
+// The samples as leaves, or none if they are not all plain tensors or all plain arrays.
+std::vector<tensors::Inspected> describe_samples(PyObject* tuple) {
+  std::vector<tensors::Inspected> samples;
+  const Py_ssize_t count = PyTuple_Size(tuple);
+  const auto all = [&](bool (*test)(PyObject*)) {
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (!test(PyTuple_GetItem(tuple, i))) return false;
+    }
+    return count > 0;
+  };
+  if (all(arrays::is_plain)) {
+    samples.reserve(static_cast<size_t>(count));
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      samples.push_back({arrays::describe(PyTuple_GetItem(tuple, i)), nullptr});
+    }
+  } else if (all(tensors::is_bare) && tensors::is_plain(PyTuple_GetItem(tuple, 0))) {
+    // torch's dispatcher vets the other samples: it resolves lazy bits and refuses other layouts.
+    try {
+      samples = tensors::inspect(tuple);
+    } catch (const py::Error&) {
+      if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) throw;
+      PyErr_Clear();
+    }
+  }
+  return samples;
+}
+
+}  // namespace
+
+void bind(PyObject* arguments) {
+  py::parse(arguments, "OOOO!O!", &python.leaf_at, &python.loads, &python.reduce_unusual,
+            &PyDict_Type, &python.registered, &PyDict_Type, &python.definitions);
+  Py_INCREF(arguments);
+}
+
+void add_collector_class(PyObject* module) {
+  using Class = py::Class<Collector>;
+  static PyMethodDef methods[] = {Class::method<&Collector::reduce, METH_O>("reduce"),
+                                  Class::method<&Collector::write, METH_O>("write"),
+                                  {}};
+  Class::add_to(module, "shmloader._C.Collector", methods);
+}
+
+Packed pack_into_ring(PyObject* collector, RingWriter& ring) {
+  Collected collected(py::Class<Collector>::of(collector));
+  Packer packer(collected.leaves, &ring);
+  for (size_t i = 0; i < collected.leaves.size(); ++i) {
+    if (packer.holds(i)) collected.drop(i);
+  }
+  std::string message;
+  py::without_gil([&] { message = packer.pack(); });
+  return {std::move(message), packer.overflowed(), packer.sent_in_place()};
+}
+
+py::Ref pack_into_bytes(PyObject* object) {
+  Collector& collector = py::Class<Collector>::of(object);
+  if (collector.found.empty() && collector.pieces.size() == 1)
+    return std::move(collector.pieces[0]);
+  const Collected collected(collector);
+  Packer packer(collected.leaves, nullptr);
+  py::Ref message(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(packer.reserve())));
+  packer.write(PyBytes_AsString(message.get()));
+  return message;
+}
+
+py::Ref leaf_at(PyObject* position) {
+  if (decoding == nullptr) throw std::runtime_error("only shmloader can read this pickle");
+  return py::Ref(PyObject_GetItem(decoding, position));
+}
+
+py::Ref decode(const Unpacked& unpacked) {
+  const std::vector<Leaf>& leaves = unpacked.leaves;
+  const auto storage_of = [&](size_t i) -> const Unpacked::Storage& {
+    return unpacked.storages[unpacked.placements[i].block];
+  };
+
+  // One call makes every tensor, and then a base for each storage that several share.
+  std::vector<tensors::Blueprint> blueprints;
+  blueprints.reserve(leaves.size());
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (leaves[i].kind == Leaf::kTensor) blueprints.push_back({&leaves[i], storage_of(i).lease});
+  }
+  std::unordered_map<const Unpacked::Storage*, std::pair<Leaf, Py_ssize_t>> bases;
+  for (const Unpacked::Storage& storage : unpacked.storages) {
+    if (storage.leaf_count < 2) continue;
+    auto& [leaf, position] = bases[&storage];
+    leaf = tensors::byte_leaf(storage.lease->data(), storage.size);
+    position = static_cast<Py_ssize_t>(blueprints.size());
+    blueprints.push_back({&leaf, storage.lease});
+  }
+  const py::Ref made = tensors::make(blueprints);
+
+  py::Ref list(PyList_New(static_cast<Py_ssize_t>(leaves.size())));
+  Py_ssize_t next_tensor = 0;
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const Unpacked::Storage& storage = storage_of(i);
+    py::Ref object;
+    if (leaves[i].kind == Leaf::kTensor) {
+      object = py::Ref::borrow(PyList_GetItem(made.get(), next_tensor++));
+      if (storage.leaf_count > 1) {
+        tensors::share_storage(object.get(), leaves[i],
+                               PyList_GetItem(made.get(), bases[&storage].second),
+                               unpacked.placements[i].offset);
+      }
+    } else if (leaves[i].kind == Leaf::kArray) {
+      object = arrays::make(leaves[i], storage.lease);
+    } else {
+      constexpr int kReadOnly = 0x100;
+      object = py::Ref(PyMemoryView_FromMemory(leaves[i].data, leaves[i].sizes[0], kReadOnly));
+    }
+    PyList_SetItem(list.get(), static_cast<Py_ssize_t>(i), object.release());
+  }
+  const Scoped scope(decoding, list.get());
+  PyObject* pickle = PyList_GetItem(list.get(), static_cast<Py_ssize_t>(leaves.size()) - 1);
+  return py::Ref(PyObject_CallFunctionObjArgs(python.loads, pickle, nullptr));
+}
+
+py::Ref stack(PyObject* sequence, bool arrays_stay_arrays) {
+  const py::Ref tuple(PySequence_Tuple(sequence));  // Keeps the samples while we have no GIL.
+  const std::vector<tensors::Inspected> samples = describe_samples(tuple.get());
+  if (samples.empty()) return py::none();
+  const Leaf& first = samples.front().leaf;
+  const uint64_t row_bytes = first.element_count() * static_cast<uint64_t>(first.item_size);
+  const auto fits = [&](const tensors::Inspected& sample) {
+    const Leaf& leaf = sample.leaf;
+    return leaf.dtype == first.dtype && leaf.sizes == first.sizes && leaf.is_c_contiguous();
+  };
+  if (row_bytes == 0 || !std::all_of(samples.begin(), samples.end(), fits)) return py::none();
+
+  Leaf stacked = first;
+  if (first.kind == Leaf::kArray && !arrays_stay_arrays) {
+    stacked.kind = Leaf::kTensor;
+    stacked.dtype =
+        tensors::dtype_for(arrays::kind_of(PyTuple_GetItem(tuple.get(), 0)), first.item_size);
+    if (stacked.dtype < 0) return py::none();
+  }
+  stacked.sizes.insert(stacked.sizes.begin(), static_cast<int64_t>(samples.size()));
+  stacked.strides = c_strides(stacked.sizes, stacked.item_size);
+
+  LeaseRef lease;
+  py::without_gil([&] {
+    const uint64_t total = row_bytes * samples.size();
+    lease = allocate_leaf(total);
+    char* row = lease->data();
+    for (const auto& sample : samples) {
+      copy_bytes(row, sample.leaf.data, row_bytes, total);
+      row += row_bytes;
+    }
+  });
+  stacked.data = lease->data();
+  if (stacked.kind == Leaf::kArray) return arrays::make(stacked, std::move(lease));
+  return py::Ref::borrow(PyList_GetItem(tensors::make({{&stacked, lease}}).get(), 0));
+}
+
+}  // namespace shmloader::objects

@@ -1,0 +1,27 @@
+// The Python classes that join a ring and a link: Ring, ConsumerPort and WorkerPort.
+// shmloader/_base/extension_api.pyi documents their methods.
+#pragma once
+
+#include "python/pyapi.h"
+
+namespace shmloader {
+
+// Starts every task and result. `kind` and `id` mean nothing to the C++.
+struct MessageHeader {
+  long long kind, id;
+  long long ticket;  // Of a task that either side may claim; otherwise negative.
+  Span stashed;      // Where in the ring a task's body is, unless it follows.
+  double busy_s;     // What a result cost its worker.
+};
+
+inline MessageHeader header_of(const std::string& message) {
+  MessageHeader header{};
+  message.copy(reinterpret_cast<char*>(&header), sizeof header);
+  return header;
+}
+
+void add_consumer_classes(PyObject* module);
+py::Ref wait_for_result(PyObject* arguments);
+void add_worker_class(PyObject* module);
+
+}  // namespace shmloader

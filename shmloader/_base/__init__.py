@@ -1,0 +1,15 @@
+"""What every room needs: torch's private names, the extension, cgroups, seeds and walking data."""
+
+from . import cgroups, fields, object_graph, rng, seeding, torch_private
+from .extension import AVAILABLE, native
+
+__all__ = [
+    "AVAILABLE",
+    "cgroups",
+    "fields",
+    "native",
+    "object_graph",
+    "rng",
+    "seeding",
+    "torch_private",
+]

@@ -1,0 +1,117 @@
+"""What the C++ extension, `shmloader._C`, offers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+HUNG_UP: int
+
+class Memory:
+    """A writable buffer over all of a shared file. It does not need `fd` to stay open."""
+
+    def __init__(self, fd: int, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Collector:
+    """A pickler's file and its `reducer_override`. It gathers the pickle and the plain leaves."""
+
+    def __init__(self, tensors: bool, arrays: bool, /) -> None: ...
+    def reduce(self, obj: object, /) -> Any: ...
+    def write(self, piece: bytes, /) -> None: ...
+
+class Parcel:
+    """A result that has arrived, and holds its spans."""
+
+    def open(self) -> Any:
+        """Makes its leaves and unpickles it. Once only."""
+
+class Tally:
+    def bytes(self) -> int:
+        """What the live batches of the ports that were given this tally hold."""
+
+class Ring:
+    def __init__(self, initial_bytes: int, /) -> None: ...
+    def fileno(self) -> int: ...
+    def usage(self) -> tuple[int, int]:
+        """Bytes that have pages and are in no batch, and how many batches it has carried."""
+    def shrink(self) -> None:
+        """Gives those pages back. Its worker, if it has one, does that when it is next idle."""
+    def begin_epoch(self) -> None: ...
+    def close(self) -> None: ...
+
+class ConsumerPort:
+    """The consumer's end of one worker. It duplicates `bell`."""
+
+    def __init__(
+        self, ring: Ring, tally: Tally, depth: int, task_bytes: int, bell: int, /
+    ) -> None: ...
+    def take_link_fd(self) -> int:
+        """The descriptor that the worker needs. The caller closes it."""
+    def send(self, kind: int, id: int, ticket: int, body: bytes, /) -> None:
+        """Never blocks. Tickets count from 0; a task with -1 cannot be claimed."""
+    def receive(self) -> tuple[int, int, Parcel, float, int]:
+        """The next result's kind, id, contents, seconds in the worker and bytes."""
+    def claim(self, ticket: int, /) -> bool:
+        """Takes back the task that the worker would start next, if this is its ticket."""
+    def started(self) -> bool: ...
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C was pressed during its task. After a stop, a second SIGINT raises."""
+    def hung_up(self) -> bool: ...
+    def times(self) -> tuple[float, float, float, float]:
+        """Seconds in fetch, collate, hand-off and idle."""
+    def ignore_sigterm(self, ignore: bool, /) -> None: ...
+    def obey_sigterm(self) -> None:
+        """Overrides `ignore_sigterm` for good."""
+    def request_stop(self) -> None: ...
+    def close(self, worker_is_dead: bool, /) -> None:
+        """Readies the ring for another worker, or closes it if this one may still write."""
+
+class WorkerPort:
+    """Makes this process a worker. It takes over the descriptors."""
+
+    def __init__(self, link_fd: int, ring_fd: int, bell: int, consumer_pid: int, /) -> None: ...
+    def next_task(self) -> tuple[int, int, bytes] | None:
+        """Waits for a task's kind, id and body. None means exit."""
+    def stop_flag(self) -> Sequence[int]:
+        """One byte, which is set once the worker should exit."""
+    def handle_signal(self, number: int, /) -> None:
+        """Installs the worker's handler for SIGINT or SIGTERM."""
+    def publish(
+        self, kind: int, id: int, value: Collector, fetch: float, collate: float, /
+    ) -> bool:
+        """Sends a result, and returns whether it did not fit into the ring."""
+
+def bind_torch(tensor: type, strided: torch.layout, inspect: object, make: object, /) -> None: ...
+def transport() -> str: ...
+def watch_cgroups(*limit_usage_stat: tuple[int, str, str]) -> None: ...
+def create_file(size: int, /) -> int:
+    """The descriptor of new, committed, anonymous shared memory."""
+
+def empty_bytes(size: int, /) -> torch.Tensor:
+    """An aligned uint8 tensor; in a worker, a large one lies in the ring."""
+
+def stack(samples: Sequence[Any], arrays_stay_arrays: bool, /) -> Any:
+    """Stacks like `empty_bytes` allocates. None unless the samples are plain and alike."""
+
+def call_allocating_in_ring(function: Callable[[_T], _R], argument: _T, /) -> _R: ...
+def bind_codec(
+    leaf_at: object,
+    loads: object,
+    reduce_unusual: object,
+    registered: dict[type, Any],
+    definitions: dict[int, Any],
+    /,
+) -> None: ...
+def leaf_at(position: int, /) -> Any:
+    """What a pickle calls for a leaf."""
+
+def pack(value: Collector, /) -> bytes:
+    """A bare pickle, or a self-contained message. The first byte of a message is zero."""
+
+def unpack(message: bytes, /) -> Any: ...
+def wait_for_result(ports: list[ConsumerPort], timeout: float, /) -> int:
+    """The position of the port with the oldest result, or a negative number such as HUNG_UP."""

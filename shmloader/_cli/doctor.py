@@ -1,0 +1,104 @@
+"""`python -m shmloader doctor`: what this machine allows, and whether the pool works on it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import TensorDataset
+
+from shmloader._base import AVAILABLE, cgroups, fields, native
+from shmloader._loader import DataLoader
+
+_MOST_WORKERS = 16
+
+
+def doctor() -> int:
+    """Prints the report and returns the exit code."""
+    for name, read in _facts():
+        try:
+            value = read()
+        except Exception as error:
+            value = f"unknown ({error})"
+        print(f"{name:<18} {value}", flush=True)
+    try:
+        _self_test()
+    except Exception as error:
+        print(f"{'self-test':<18} FAILED: {type(error).__name__}: {error}")
+        return 1
+    print(f"{'self-test':<18} passed")
+    return 0
+
+
+def _facts() -> Iterator[tuple[str, Callable[[], object]]]:
+    yield "shmloader", _version
+    yield "Python", lambda: f"{platform.python_version()} on {platform.platform()}"
+    yield "torch", lambda: torch.__version__
+    yield "NumPy", lambda: np.__version__
+    yield "transport", native.transport if AVAILABLE else lambda: "torch's own workers"
+    yield "start method", multiprocessing.get_start_method
+    if sys.platform != "win32":
+        yield "descriptors", lambda: _limit("NOFILE", "ulimit -n", str)
+        yield "address space", lambda: _limit("AS", "ulimit -v", fields.size)
+        yield "file size", lambda: _limit("FSIZE", "ulimit -f", fields.size)
+    if sys.platform == "linux":
+        yield "/dev/shm", _shm
+        yield "mappings", lambda: Path("/proc/sys/vm/max_map_count").read_text().strip()
+        yield (
+            "cgroup memory",
+            lambda: fields.size(b) if (b := cgroups.memory_limit()) else "no limit",
+        )
+        yield "cgroup CPUs", lambda: f"{q:g}" if (q := cgroups.cpu_quota()) else "no limit"
+    yield "free memory", lambda: fields.size(psutil.virtual_memory().available)
+    yield "usable CPUs", _usable_cpus
+    yield (
+        "suggested workers",
+        lambda: (
+            f"num_workers={min(_usable_cpus(), _MOST_WORKERS)}, shared among this machine's ranks"
+        ),
+    )
+
+
+def _version() -> str:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version("shmloader")
+    return "a checkout that is not installed"
+
+
+def _limit(name: str, setting: str, show: Callable[[int], str]) -> str:
+    import resource
+
+    soft, _ = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+    return f"{'no limit' if soft == resource.RLIM_INFINITY else show(soft)} ({setting})"
+
+
+def _shm() -> str:
+    usage = shutil.disk_usage("/dev/shm")
+    need = "not needed" if native.transport() == "memfd" else "holds the rings"
+    return f"{fields.size(usage.free)} free of {fields.size(usage.total)} ({need})"
+
+
+def _usable_cpus() -> int:
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(count, math.ceil(cgroups.cpu_quota() or count))
+
+
+def _self_test() -> None:
+    """Keeps every other batch while the ring turns over, and then compares them."""
+    rows = torch.arange(256 * 8192, dtype=torch.int32).view(256, -1)
+    workers = min(_usable_cpus(), 2)
+    with DataLoader(TensorDataset(rows), batch_size=4, num_workers=workers, timeout=60) as loader:
+        kept = [batch for number, (batch,) in enumerate(loader) if number % 2]
+    if not torch.equal(torch.stack(kept), rows.view(-1, 4, 8192)[1::2]):
+        raise RuntimeError("the batches differ from the dataset")

@@ -1,0 +1,5 @@
+"""Data that all workers share."""
+
+from .shared_list import SharedList
+
+__all__ = ["SharedList"]

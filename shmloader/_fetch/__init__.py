@@ -1,0 +1,19 @@
+"""Turns indices into a batch, in a worker or in the caller's process."""
+
+from . import dataset_state
+from .batch_info import get_batch_info
+from .hosts import CallerHost, NestedHost, WorkerHost
+from .numpy_collation import numpy_collate
+from .runner import BatchRunner
+from .samples import Stopped
+
+__all__ = [
+    "BatchRunner",
+    "CallerHost",
+    "NestedHost",
+    "Stopped",
+    "WorkerHost",
+    "dataset_state",
+    "get_batch_info",
+    "numpy_collate",
+]

@@ -1,0 +1,75 @@
+"""Saves and restores the state that a user's dataset or sampler keeps for itself."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from shmloader._base import object_graph
+
+_restored: set[int] = set()
+
+
+def is_stateful(obj: object) -> bool:
+    return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def is_hugging_face(obj: object) -> bool:
+    return type(obj).__module__ == "datasets.iterable_dataset" and is_stateful(obj)
+
+
+def load(obj: Any, state: Any) -> None:
+    obj.load_state_dict(copy.deepcopy(state))
+
+
+def load_finished(obj: Any, state: Any) -> None:
+    """Loads a state that was taken after a whole pass, so that the next `iter()` starts anew.
+
+    Some objects rewind when they end. Others resume at their end, and give one empty pass first.
+    """
+    load(obj, state)
+    try:
+        next(iter(obj))
+    except StopIteration:
+        return
+    except Exception:
+        pass  # There was a sample. If it is really faulty, the pass will say so.
+    load(obj, state)
+
+
+def capture(dataset: Any, stream: Any, ended: bool) -> dict[str, Any] | None:
+    """The snapshot shares memory with the dataset. None if there is nothing to save."""
+    snapshot: dict[str, Any] = {}
+    if is_stateful(dataset):
+        snapshot["dataset"] = dataset.state_dict()
+    if stream is not dataset and is_stateful(stream):
+        snapshot["iterator"] = stream.state_dict()
+    return {**snapshot, "ended": ended, "earlier_pass": False} if snapshot else None
+
+
+def restore_dataset(dataset: Any, snapshot: dict[str, Any] | None) -> bool:
+    """Comes before `iter(dataset)`. Returns whether the pass that is resumed had read all of it."""
+    _forget_resume_point(dataset)
+    if snapshot is None:
+        return False
+    if "dataset" in snapshot:
+        (load_finished if snapshot["ended"] else load)(dataset, snapshot["dataset"])
+        _restored.add(id(dataset))
+    if snapshot["earlier_pass"]:
+        _forget_resume_point(dataset)
+        return False
+    return bool(snapshot["ended"])
+
+
+def restore_iterator(stream: Any, snapshot: dict[str, Any] | None) -> None:
+    if stream is not None and snapshot and "iterator" in snapshot and not snapshot["earlier_pass"]:
+        load(stream, snapshot["iterator"])
+
+
+def _forget_resume_point(dataset: Any) -> None:
+    """A Hugging Face dataset would start every later pass from the state that we gave it."""
+    if id(dataset) in _restored:
+        _restored.remove(id(dataset))
+        for _, part in object_graph.reachable(dataset, ""):
+            if is_hugging_face(part):
+                part.load_state_dict(None)

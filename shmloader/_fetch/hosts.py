@@ -1,0 +1,81 @@
+"""What differs between loading a batch in a worker and loading it in the caller's process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shmloader._base import native, seeding, torch_private
+from shmloader._transport import Job
+
+from . import batch_info, collate
+from .batch_info import BatchInfo
+
+
+class WorkerHost:
+    """The process is ours: its generators may stay as a batch leaves them."""
+
+    def __init__(self, stop_flag: Sequence[int]) -> None:
+        self.stop_flag = stop_flag
+        self.collate = native.call_allocating_in_ring
+        batch_info.in_context.set(None)
+        collate.redirect_into_ring()
+
+    def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
+        """Comes before a batch. Returns what `leave` needs after it."""
+        batch_info.in_worker.info = info
+        if seed_key:
+            seeding.seed_batch(seed_key, devices=seed_key[-1] >= 0 and torch.cuda.is_initialized())
+
+    def leave(self, before: Any) -> None:
+        batch_info.in_worker.info = None
+
+
+class CallerHost:
+    """The process is the user's, so a batch leaves no trace in it."""
+
+    stop_flag: Sequence[int] = b"\0"
+    _has_warned = False
+
+    def collate(self, function: Callable[[Any], Any], samples: Any) -> Any:
+        return function(samples)
+
+    def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
+        states = None
+        if seed_key:
+            self._has_warned = self._has_warned or seeding.warn_of_other_threads()
+            states = seeding.global_states()
+            # Seeding the devices too would disturb the model's dropout.
+            seeding.seed_batch(seed_key, devices=False)
+        return batch_info.in_context.set(info), states
+
+    def leave(self, before: Any) -> None:
+        token, states = before
+        batch_info.in_context.reset(token)
+        if states:
+            seeding.set_global_states(*states)
+
+
+class NestedHost(CallerHost):
+    """The caller is another loader's worker. To our dataset, it is our loader's only worker."""
+
+    def __init__(self, job: Job, seed: int) -> None:
+        self._info = torch_private.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=job.dataset)
+        outer = torch_private.swap_worker_info(self._info)
+        try:
+            if job.init_fn is not None:
+                job.init_fn(0)
+        finally:
+            torch_private.swap_worker_info(outer)
+
+    def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
+        return super().enter(info, seed_key), torch_private.swap_worker_info(self._info)
+
+    def leave(self, before: Any) -> None:
+        torch_private.swap_worker_info(before[1])
+        super().leave(before[0])
+
+
+Host = WorkerHost | CallerHost

@@ -1,0 +1,7 @@
+"""Other libraries, and every patch of their code. Importing a module registers its hooks."""
+
+from . import accelerate, lightning
+from .stock_loaders import install, uninstall
+from .tensorflow import to_tf_dataset
+
+__all__ = ["accelerate", "install", "lightning", "to_tf_dataset", "uninstall"]

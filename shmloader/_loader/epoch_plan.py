@@ -1,0 +1,125 @@
+"""What an iterator needs to know of one epoch: its tasks, its seeds and where it starts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import astuple
+from numbers import Integral
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shmloader._base import seeding, torch_private
+from shmloader._transport import Start
+
+from .options import HasOptions, Options
+from .resources import EpochCounter, resources_of
+
+
+def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
+    """The loader's batch sampler or sampler, then those that it wraps."""
+    chain = [torch_private.index_sampler(loader)]
+    for outer in chain:
+        for name in ("batch_sampler", "sampler"):
+            inner = getattr(outer, name, None)
+            if inner is not None and all(inner is not seen for seen in chain):
+                chain.append(inner)
+    return chain
+
+
+def epoch_counter(loader: DataLoader[Any]) -> EpochCounter:
+    return loader._epochs if isinstance(loader, Planning) else resources_of(loader).epochs
+
+
+def next_epoch(loader: DataLoader[Any]) -> int:
+    """The one that was set, else the samplers' own, else the number of earlier epochs."""
+    counter = epoch_counter(loader)
+    if counter.given is not None:
+        return counter.given
+    epochs = (getattr(sampler, "epoch", None) for sampler in sampler_chain(loader))
+    return next((int(epoch) for epoch in epochs if isinstance(epoch, Integral)), counter.started)
+
+
+class EpochPlan:
+    """An epoch from its start, with stock's seeds. StatefulDataLoader's plan extends it.
+
+    A lane is one worker's share: its seed, its copy of an iterable dataset and that copy's state.
+    """
+
+    seed: int | None = None  # If set, it replaces the draws from the loader's generator.
+    epoch: int
+    first_lane = 0
+    tasks: Iterator[tuple[int, Any]]  # Pairs of a batch index and what the sampler gave.
+
+    def open(
+        self, loader: DataLoader[Any], indices: Iterator[Any], base_seed: int, rank: int
+    ) -> None:
+        """The iterator has drawn its seed and started the sampler."""
+        self._count_epoch(loader, next_epoch(loader), base_seed, rank)
+        self.tasks = enumerate(indices, epoch_counter(loader).skipped_batches)
+
+    def _count_epoch(self, loader: DataLoader[Any], epoch: int, seed: int, rank: int) -> None:
+        self.epoch, self.options, counter = epoch, Options.of(loader), epoch_counter(loader)
+        self._seed_key: tuple[int, ...] | None = None
+        self._param_key: tuple[int, ...] = (seed, counter.started, epoch)
+        if (batch_seed := self.options.batch_seed) is not None:
+            self._seed_key = (int(batch_seed), rank, epoch)
+            self._param_key = (int(batch_seed), epoch)
+        self.is_seeded = batch_seed is not None
+        self._sent = [0] * max(loader.num_workers, 1)  # By lane.
+        counter.started += 1
+
+    def start(self, lane: int) -> Start:
+        return Start(self.epoch, lane, self._seed_key)
+
+    def next_in_lane(self, lane: int) -> int:
+        """An iterable dataset's batches are numbered by lane, so that timing has no part in it."""
+        self._sent[lane] += 1
+        return (self._sent[lane] - 1) * len(self._sent) + lane
+
+    def param(self, batch_index: int) -> Any:
+        if (param_fn := self.options.batch_param_fn) is None:
+            return None
+        try:
+            return param_fn(seeding.param_generator((*self._param_key, batch_index)))
+        except StopIteration as error:  # It would end the epoch in silence.
+            raise RuntimeError("batch_param_fn raised StopIteration") from error
+
+    def replays(self, lane: int) -> Iterator[tuple[int, Any, Any]]:
+        """The batch index, indices and param of each batch that a lane must redo and discard."""
+        return iter(())
+
+    def delivered(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
+        """The loop got this batch, or its error."""
+
+    def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
+        """The loop has had all of this lane's batches."""
+
+    def finish(self) -> None:
+        """The loop got StopIteration."""
+
+
+class Planning(HasOptions):
+    """The part of our loaders that an iterator asks."""
+
+    # The counter's fields, as pickles have them.
+    _PICKLED = ("_shmloader_epoch", "_shmloader_passes", "_shmloader_skipped")
+
+    @functools.cached_property
+    def _epochs(self) -> EpochCounter:
+        return EpochCounter(*map(vars(self).pop, self._PICKLED, astuple(EpochCounter())))
+
+    def _plan_epoch(self) -> EpochPlan:
+        return EpochPlan()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts with no workers."""
+        counts = dict(zip(self._PICKLED, astuple(self._epochs), strict=True))
+        return (
+            {k: v for k, v in vars(self).items() if k != "_epochs"} | counts | {"_iterator": None}
+        )
+
+
+def plan_epoch(loader: DataLoader[Any]) -> EpochPlan:
+    return loader._plan_epoch() if isinstance(loader, Planning) else EpochPlan()

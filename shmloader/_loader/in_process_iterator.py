@@ -1,0 +1,108 @@
+"""The iterator that loads in the caller's process, as for `num_workers=0`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import UserDict
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from shmloader._base import torch_private
+from shmloader._fetch import BatchRunner, CallerHost, NestedHost
+from shmloader._transport import END
+
+from .epoch_plan import EpochPlan, plan_epoch
+from .iterator_base import LoaderIterator, warn_of_stop_iteration
+from .meter import Meter
+from .options import BadOption
+from .resources import resources_of
+
+
+class InProcessIterator(LoaderIterator):
+    """With `num_workers > 0`, it is a persistent loader's iterator inside another's worker."""
+
+    _host: CallerHost | None = None
+
+    def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
+        if loader.timeout != 0 and not loader.num_workers:
+            detail = "timeout needs num_workers > 0: without workers it must be 0"
+            raise BadOption(f"{torch_private.stocks_refusal(loader)}. {detail}")
+        super().__init__(loader, plan.seed)
+        self._shard_in_place()
+        self._plan, job = plan, self._job(loader.worker_init_fn)
+        plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
+        self._meter = resources_of(loader).meter = Meter(plan.epoch, lanes=1)
+        if loader.num_workers:
+            self._host, self._pin_memory = (
+                self._host or NestedHost(job, int(self._base_seed)),
+                False,
+            )
+        self._runner = BatchRunner(job, plan.start(0), self._host or CallerHost())
+        for replay in plan.replays(0):
+            with contextlib.suppress(Exception):  # The loop had this error before the resume.
+                self._runner.run(*replay)
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        InProcessIterator.__init__(self, loader, plan_epoch(loader))
+
+    def _next_data(self) -> Any:
+        asked_at, plan = perf_counter(), self._plan
+        if (pulled := next(plan.tasks, None)) is None:
+            plan.finish()
+            raise StopIteration
+        batch_index, indices = pulled
+        if self._is_iterable:
+            batch_index = plan.next_in_lane(0)
+        try:
+            param, loading_at = plan.param(batch_index), perf_counter()
+            kind, batch, snapshot = self._runner.run(batch_index, indices, param)
+        except StopIteration as error:
+            warn_of_stop_iteration(self._runner.explain(error, indices))
+            plan.finish()
+            raise
+        except Exception:
+            plan.delivered(batch_index, 0, None)
+            raise
+        snapshot = snapshot and copy.deepcopy(snapshot)
+        if kind == END:
+            plan.lane_ended(0, snapshot)
+            plan.finish()
+            raise StopIteration
+        self._record(asked_at, loading_at, batch_index, indices, batch)
+        try:
+            return torch_private.pin(batch, self._pin_memory_device) if self._pin_memory else batch
+        finally:
+            plan.delivered(batch_index, 0, snapshot)
+
+    def _record(
+        self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any
+    ) -> None:
+        meter, collate_s = self._meter, self._runner.collate_s
+        meter.count(asked_at, 0, _count_bytes(batch))
+        seconds = meter.last_at - loading_at
+        fetch_total, collate_total, *_ = meter.times[0]
+        meter.times[0] = fetch_total + seconds - collate_s, collate_total + collate_s, 0.0, 0.0
+        if seconds > meter.slow_s:
+            meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)
+
+
+def _count_bytes(value: Any, depth: int = 4) -> int:
+    """Looks only into built-in containers, so that it runs none of the user's code."""
+    cls = type(value)
+    if cls is torch.Tensor:
+        return int(value.numel() * value.element_size()) if value.layout is torch.strided else 0
+    if cls is np.ndarray:
+        return int(value.nbytes)
+    if isinstance(value, UserDict):
+        value = vars(value).get("data")
+    if not depth or not isinstance(value, (dict, list, tuple)):
+        return 0
+    children = dict.values(value) if isinstance(value, dict) else value
+    if cls is list and value and type(value[0]) in (int, float, str):
+        return 0
+    return sum([_count_bytes(child, depth - 1) for child in children])

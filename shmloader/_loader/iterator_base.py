@@ -1,0 +1,24 @@
+"""What both iterators share."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+from shmloader._base import torch_private
+from shmloader._transport import Job
+
+
+class LoaderIterator(torch_private.BaseIterator):
+    def _job(self, init_fn: Callable[[int], None] | None) -> Job:
+        loading = self._is_iterable, self._auto_collation, self._collate_fn, self._drop_last
+        return Job(self._dataset, *loading, init_fn, self._num_workers, self._shared_seed)
+
+
+def warn_of_stop_iteration(detail: str) -> None:
+    warnings.warn(
+        "The dataset or collate_fn raised StopIteration, which ends a loop over the loader early. "
+        f"Raise another exception for a sample that cannot be loaded.\n{detail}",
+        RuntimeWarning,
+        stacklevel=4,
+    )

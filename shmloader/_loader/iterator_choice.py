@@ -1,0 +1,91 @@
+"""Chooses a loader's iterator: ours wherever we can serve it, else stock's with a warning."""
+
+from __future__ import annotations
+
+import inspect
+import multiprocessing.process
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shmloader._base import AVAILABLE, torch_private
+
+from .epoch_plan import Planning, plan_epoch
+from .in_process_iterator import InProcessIterator
+from .meter import Meter
+from .options import Options
+from .resources import resources_of
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=4)
+
+
+def obstacle_to(loader: DataLoader[Any]) -> str | None:
+    if not AVAILABLE:
+        return "shmloader's worker pool does not run on Windows"
+    context = loader.multiprocessing_context
+    process = getattr(context, "Process", multiprocessing.Process)
+    if not (isinstance(process, type) and issubclass(process, multiprocessing.process.BaseProcess)):
+        return f"the multiprocessing_context {type(context).__name__} does not start processes"
+    return None
+
+
+def _features_in_use(loader: DataLoader[Any]) -> list[str]:
+    """The names of those that only our own iterators have."""
+    options = Options.of(loader)._replace(initial_ring_bytes=None)._asdict()
+    names = [name for name, value in options.items() if value != Options._field_defaults[name]]
+    plans_its_own = (
+        isinstance(loader, Planning) and type(loader)._plan_epoch != Planning._plan_epoch
+    )
+    return names + ["StatefulDataLoader"] * plans_its_own
+
+
+def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: Meter) -> Any:
+    """For a subclass's own `_get_iterator`. `before` is the meter from before it was called."""
+    needs = _features_in_use(loader)
+    needs += ["initial_ring_bytes"] * (Options.of(loader).initial_ring_bytes is not None)
+
+    def look() -> None:
+        if needs and resources_of(loader).meter is before:
+            warnings.warn(
+                f"{type(loader).__qualname__} overrides _get_iterator without calling super(), so "
+                f"these have no effect: {', '.join(needs)}.",
+                stacklevel=4,
+            )
+
+    def look_after_first_batch() -> Iterator[Any]:
+        for batch in iterator:
+            look()
+            yield batch
+            break
+        yield from iterator
+
+    if needs and inspect.isgenerator(iterator):  # None of its code has run yet.
+        return look_after_first_batch()
+    look()
+    return iterator
+
+
+def open_iterator(loader: DataLoader[Any]) -> Any:
+    if loader.num_workers == 0:
+        return InProcessIterator(loader, plan_epoch(loader))
+    loader.check_worker_number_rationality()
+    obstacle = obstacle_to(loader)
+    if obstacle is None:
+        from .pool_iterator import PoolIterator  # It needs POSIX.
+
+        return PoolIterator(loader, plan_epoch(loader))
+    if needs := _features_in_use(loader):
+        raise RuntimeError(
+            f"{' and '.join(needs)} cannot work with workers here, because {obstacle}. "
+            "Use num_workers=0."
+        )
+    warn_once(f"This loader uses torch's own workers, because {obstacle}.")
+    return torch_private.stock_iterator(loader)

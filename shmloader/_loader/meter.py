@@ -1,0 +1,88 @@
+"""The counters of one epoch. `loader.stats()` does the rest, when asked."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+from weakref import WeakMethod
+
+import psutil
+
+_SLOWEST_KEPT = 5
+
+Times = tuple[float, ...]  # Fetch, collate, hand-off, idle.
+
+
+class Meter:
+    def __init__(self, epoch: int = 0, lanes: int = 0) -> None:
+        self.epoch = epoch
+        self.began_at = self.last_at = self.first_at = perf_counter()
+        self.nbytes = 0
+        self.wait_s = 0.0  # After the first batch.
+        self.restarts = 0
+        self.batches = [0] * lanes
+        self.times: list[Times] = [(0.0, 0.0, 0.0, 0.0)] * lanes
+        self._clocks: list[Times] = [()] * lanes  # Each process's own totals, when last read.
+        self.pids: list[int | None] = [None] * lanes
+        self.private_bytes: list[int | None] = [None] * lanes
+        self.measured_at = float("-inf")  # When private_bytes were read.
+        # A heap of (seconds, batch index, worker, a function that gives the indices or None).
+        self.slowest: list[tuple[float, int, int, Any]] = []
+        self.slow_s = -1.0
+        # Brings `times` up to date while workers run. Weak, or it would keep them and the dataset.
+        self.refresh: WeakMethod[Callable[[], None]] | None = None
+        self._empty = True
+
+    def following(self, epoch: int, lanes: int) -> Meter:
+        """The next epoch's. It starts with this one's memory readings."""
+        meter = Meter(epoch, lanes)
+        if lanes == len(self.pids):
+            meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
+        return meter
+
+    def count(self, asked_at: float, worker: int, nbytes: int) -> None:
+        self.last_at = perf_counter()
+        if self._empty:
+            self._empty = False
+            self.first_at = self.last_at
+        else:
+            self.wait_s += self.last_at - asked_at
+        self.batches[worker] += 1
+        self.nbytes += nbytes
+
+    def note_slow(self, seconds: float, batch_index: int, worker: int, indices: Any) -> None:
+        """For a batch that took longer than `slow_s`."""
+        heapq.heappush(self.slowest, (seconds, batch_index, worker, indices))
+        if len(self.slowest) > _SLOWEST_KEPT:
+            self.slow_s = heapq.heappop(self.slowest)[0]
+
+    def follow(self, worker: int, pid: int | None, clocks: Times) -> None:
+        """From now on, this process's times count as the worker's."""
+        self.pids[worker], self._clocks[worker] = pid, clocks
+
+    def update(self, worker: int, pid: int | None, clocks: Times) -> None:
+        if pid == self.pids[worker] and self._clocks[worker]:
+            columns = zip(self.times[worker], clocks, self._clocks[worker], strict=True)
+            self.times[worker] = tuple(total + now - then for total, now, then in columns)
+            self._clocks[worker] = clocks
+
+    def read_memory(self) -> None:
+        """It takes several milliseconds for each worker, so they are read side by side."""
+
+        def read(worker: int) -> None:
+            with contextlib.suppress(psutil.Error):
+                if uss := psutil.Process(self.pids[worker]).memory_full_info().uss:
+                    self.private_bytes[worker] = uss
+
+        threads = [threading.Thread(target=read, args=(n,)) for n in range(1, len(self.pids))]
+        with contextlib.suppress(RuntimeError):  # No thread can start: it is only a statistic.
+            for thread in threads:
+                thread.start()
+        read(0)
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
+        self.measured_at = perf_counter()

@@ -1,0 +1,69 @@
+"""What a loader owns in one process: rings, live workers and counters.
+
+It is kept beside the loader rather than on it, so that a copied, unpickled or forked loader starts
+with none, whatever its class.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from shmloader._transport import RingStore
+
+from .meter import Meter
+
+
+@dataclass
+class EpochCounter:
+    given: int | None = None  # By `set_epoch`.
+    started: int = 0
+    skipped_batches: int = 0  # At the start of each epoch, by accelerate's `skip_first_batches`.
+
+
+class Resources:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pid = os.getpid()
+        self.rings = RingStore()
+        self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.meter = Meter()
+        self.epochs = (
+            EpochCounter()
+        )  # Of a loader of another class. Ours have theirs, and pickle it.
+
+    def close(self) -> None:
+        lifetimes = list(self.lifetimes)
+        for lifetime in lifetimes:
+            lifetime.ask_to_stop()
+        for lifetime in lifetimes:
+            lifetime.close()
+        self.rings.close()
+
+
+_by_loader: dict[int, Resources] = {}
+# Called with each new set of resources.
+observers: list[Any] = []
+
+
+def _forget(key: int) -> None:
+    """An observer may keep the resources, which must not keep the rings."""
+    owned = _by_loader.pop(key)
+    if owned.pid == os.getpid():
+        owned.rings.retire()
+
+
+def resources_of(loader: Any) -> Resources:
+    key = id(loader)
+    owned = _by_loader.get(key)
+    if owned is None or owned.pid != os.getpid():
+        if owned is None:
+            weakref.finalize(loader, _forget, key).atexit = False
+        owned = _by_loader[key] = Resources(
+            f"{type(loader).__name__} of {type(loader.dataset).__name__}"
+        )
+        for observer in observers:
+            observer(owned)
+    return owned

@@ -1,0 +1,249 @@
+"""Starts, watches, replaces and stops the workers of one iterator."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import math
+import os
+import resource
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from multiprocessing import util
+from typing import Any
+
+from shmloader._base import cgroups, native, torch_private
+from shmloader._transport import BEGIN, FETCH, REPLAY, Job, RingStore, Start, Task, codec
+
+from . import job_pickling, signals, worker_process
+from .mailbox import Mailbox
+from .worker_main import Boot
+from .worker_process import WorkerProcess
+
+_BYTES_PER_INDEX = 16
+_DESCRIPTORS_PER_WORKER = 5
+_DESCRIPTORS_TO_START = 10
+
+_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
+
+
+class ProcessPool:
+    """The dispatcher's `Pool`, which describes the methods, on real processes."""
+
+    def __init__(
+        self, job: Job, context: Any, rings: RingStore, ring_bytes: int, depth: int, batch_size: int
+    ) -> None:
+        """A worker has up to `depth` tasks of about `batch_size` indices."""
+        self._job = job
+        self._context = context
+        self._rings = rings
+        self._ring_bytes = ring_bytes
+        self._depth = depth
+        self._task_bytes = min(max(batch_size * _BYTES_PER_INDEX * depth, 64 << 10), 4 << 20)
+        self.answers = Mailbox()
+        self._oom_kills = cgroups.oom_kills()
+        self._modes = torch_private.thread_modes()
+        self._stopping = threading.RLock()
+        self.pid = os.getpid()
+        self.workers: list[WorkerProcess] = []
+        self.is_stopping = self.stopped = False
+        self.exiting = False
+        self._kill_at = math.inf
+        _stop_pools_at_exit(self.pid)
+        _pools.add(self)
+
+    def start(self, base_seed: int) -> None:
+        self._start(range(self._job.num_workers), base_seed)
+
+    def begin(self, worker_id: int, start: Start, replays: Iterable[bytes]) -> None:
+        worker = self.workers[worker_id]
+        worker.ring.begin_epoch()
+        worker.port.send(BEGIN, 0, -1, codec.dumps(tuple(start)))
+        for body in replays:
+            worker.port.send(REPLAY, 0, -1, body)
+
+    def submit(self, task: Task, cancellable: bool) -> None:
+        worker = self.workers[task.worker]
+        if cancellable:
+            task.ticket = worker.tickets
+            worker.tickets += 1
+        worker.port.send(FETCH, task.id, task.ticket, task.body)
+
+    def cancel(self, task: Task) -> bool:
+        return self.workers[task.worker].port.claim(task.ticket)
+
+    def usage(self, worker_id: int) -> tuple[int | None, tuple[float, ...]]:
+        worker = self.workers[worker_id]
+        return worker.process.pid if worker.process else None, worker.times()
+
+    def replace(self, worker_id: int, base_seed: int) -> None:
+        with signals.interrupt_deferred():
+            self._release(self.workers[worker_id])
+        self._oom_kills = cgroups.oom_kills()
+        start = functools.partial(self._start, range(worker_id, worker_id + 1), base_seed)
+        if torch_private.thread_modes() == self._modes:
+            return start()
+        # A fork would carry the modes of this one `next()` into all of the worker's batches.
+        with signals.interrupt_deferred():
+            return _on_new_thread(start)
+
+    def _start(self, worker_ids: range, base_seed: int) -> None:
+        cgroup_limits = cgroups.memory_limits()
+        native.watch_cgroups(*cgroup_limits)
+        forks = self._context.get_start_method() == "fork"
+        try:
+            with (
+                contextlib.nullcontext(self._job) if forks else job_pickling.ship(self._job) as job
+            ):
+                for worker_id in worker_ids:
+                    if self.is_stopping:
+                        raise RuntimeError("This DataLoader was closed while its workers started.")
+                    boot = functools.partial(Boot, worker_id, base_seed, self.pid, cgroup_limits)
+                    with signals.interrupt_deferred():
+                        worker = self._connect()
+                        self.workers[worker_id : worker_id + 1] = [worker]
+                        self.answers.ports = [each.port for each in self.workers]
+                        worker.start(self._context, job, boot)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise OSError(error.errno, self._descriptor_advice()) from error
+            raise
+
+    def _connect(self) -> WorkerProcess:
+        ring = self._rings.take(self._ring_bytes)
+        try:
+            # The loop holds a batch or two beyond those that are prefetched.
+            return WorkerProcess(ring, self._rings.tally, self._depth + 2, self._task_bytes)
+        except BaseException:
+            self._rings.give_back(ring, reusable=False)
+            raise
+
+    def _descriptor_advice(self) -> str:
+        count = self._job.num_workers
+        needed = count * _DESCRIPTORS_PER_WORKER + _DESCRIPTORS_TO_START
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return (
+            f"Too many open files: shmloader needs {needed} free descriptors for {count} workers, "
+            f"and the limit is {limit} in all. Raise `ulimit -n`, close other files, or lower "
+            "num_workers."
+        )
+
+    def find_dead(self, hung_up: bool) -> int | None:
+        handles_sigterm = callable(signal.getsignal(signal.SIGTERM))
+        for worker_id, worker in enumerate(self.workers):
+            worker.port.ignore_sigterm(handles_sigterm)
+            if hung_up and worker.port.hung_up() and worker_process.wait_for_exit([worker], 0.5):
+                worker_process.end_all([worker], grace_s=0)  # It lives, but can never answer.
+                return worker_id
+            if not worker.is_alive():
+                return worker_id
+        return None
+
+    def describe_stuck(self, worker_id: int, in_hand: str) -> str:
+        worker = self.workers[worker_id]
+        starting = "" if worker.port.started() else "It had not finished starting. "
+        return f"{starting}{in_hand}\n{worker.stack()}".strip()
+
+    def describe_death(self, worker_id: int, in_hand: str) -> str:
+        worker = self.workers[worker_id]
+        assert worker.process is not None
+        pid, code = worker.process.pid, worker.process.exitcode
+        if code is not None and code < 0:
+            name = next((s.name for s in signal.Signals if s == -code), f"number {-code}")
+            headline = f"is killed by signal: {signal.strsignal(-code)}. "
+            how = f"was killed by signal: {signal.strsignal(-code)} ({name})"
+        else:
+            headline = f"exited unexpectedly with exit code {'unknown' if code is None else code}."
+            how = f"ended with exit code {'unknown' if code is None else code}"
+        # Stock has two messages for a death, and programs match on each.
+        lines = [
+            f"DataLoader worker (pid {pid}) {headline}",
+            f"DataLoader worker (pid(s) {pid}) exited unexpectedly.",
+            f"DataLoader worker (pid {pid}) exited unexpectedly: worker {worker_id} {how}.",
+        ]
+        lines.append(in_hand if worker.port.started() else "It had not finished starting.")
+        if code == -signal.SIGKILL and cgroups.oom_kills() > self._oom_kills:
+            lines.append(
+                "The cgroup shows that the out-of-memory killer ran. Raise the memory limit, or "
+                "lower num_workers, prefetch_factor or batch_size."
+            )
+        return "\n".join([*lines, worker.stack()]).strip()
+
+    def ask_to_stop(self) -> None:
+        """From any thread or signal handler. The workers' grace counts from the first call."""
+        self._kill_at = min(self._kill_at, time.monotonic() + worker_process.GRACE_S)
+        self.is_stopping = True
+        for worker in self.workers:
+            worker.port.request_stop()
+
+    def exits_soon(self) -> bool:
+        return not worker_process.wait_for_exit(self.workers, worker_process.SHORT_GRACE_S)
+
+    def stop(self) -> None:
+        if self.pid != os.getpid():
+            return
+        with signals.interrupt_deferred(), self._stopping:
+            if self.stopped:
+                return
+            self.stopped = True
+            try:
+                self.ask_to_stop()
+                killed = worker_process.end_all(self.workers, self._kill_at - time.monotonic())
+            finally:
+                for worker in reversed(self.workers):
+                    self._release(worker)
+                self._rings.rest(len(self.workers))
+        if not self.exiting:
+            worker_process.warn_of_killing(killed)
+
+    def _release(self, worker: WorkerProcess) -> None:
+        if not worker.closed:
+            self._rings.give_back(worker.ring, reusable=worker.close())
+
+
+def _on_new_thread(function: Callable[[], None]) -> None:
+    """Not an executor's thread, which a child that it forks would try to join at exit."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            function()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    (thread := threading.Thread(target=run, name="shmloader-start")).start()
+    thread.join()
+    outcome.result()
+
+
+@functools.cache
+def _stop_pools_at_exit(pid: int) -> None:
+    """Unlike atexit, this also runs in a child of multiprocessing, and before that joins ours."""
+    util.Finalize(None, _stop_all, exitpriority=10)
+
+
+def _stop_all() -> None:
+    pools = [pool for pool in _pools if not pool.stopped]
+    for pool in pools:
+        pool.exiting = pool.is_stopping = True
+    worker_process.end_all(
+        [w for pool in pools for w in pool.workers], worker_process.SHORT_GRACE_S
+    )
+    for pool in pools:
+        pool.stop()
+
+
+def _forget_parents_pools() -> None:
+    for pool in _pools:
+        for worker in pool.workers:
+            worker.disown()
+    _pools.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_pools)

@@ -1,0 +1,248 @@
+"""One worker process as the consumer sees it: start it, ask what it is doing, end it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import operator
+import os
+import runpy
+import select
+import signal
+import socket
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from multiprocessing import reduction
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shmloader._base import native
+from shmloader._transport import Descriptor, Job, WorkerDiedError
+
+from . import open_files, signals, worker_main
+from .job_pickling import Shipment
+
+# How long workers that are asked to stop have to finish their samples. Stock gives as long.
+GRACE_S = 5.0
+# What they get where stock gives none: at exit, and after Ctrl-C.
+SHORT_GRACE_S = 0.1
+_STACK_WAIT_S = 0.3
+_UNKNOWN_EXIT = 255
+_SERVER_DIED = (
+    "The fork server exited before it could start a DataLoader worker, and any error of its own "
+    "is printed above. It may import your script, so keep the code that iterates the loader under "
+    "`if __name__ == '__main__':`."
+)
+
+
+class _NameWithBootstrap(str):
+    """Gets `spawn_bootstrap.py` run in a spawned child, which unpickles its name first."""
+
+    report_fd: int | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        fd, self.report_fd = self.report_fd, None
+        if fd is None:
+            return str, (str(self),)
+        return operator.getitem, ((str(self), _Bootstrap(fd)), 0)
+
+
+class _Bootstrap:
+    def __init__(self, report_fd: int) -> None:
+        self._report_fd = report_fd
+
+    def __reduce__(self) -> Any:
+        path = str(Path(__file__).with_name("spawn_bootstrap.py"))
+        report = reduction.DupFd(self._report_fd)
+        return runpy.run_path, (path, {"report": report}, "shmloader-bootstrap")
+
+
+def _terminate(port: native.ConsumerPort, popen: Any) -> None:
+    """A worker may sit out a SIGTERM to its group, but not one that is meant for it."""
+    port.obey_sigterm()
+    popen._send_signal(signal.SIGTERM)
+
+
+def _send_signal(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class WorkerProcess:
+    """Owns the process, its port and the pipe for its stack. `close` frees them, started or not."""
+
+    def __init__(self, ring: native.Ring, tally: native.Tally, depth: int, task_bytes: int) -> None:
+        self.ring = ring
+        self.tickets = 0
+        self.closed = False
+        self.process: BaseProcess | None = None
+        # A fork server reports its children's deaths. If it dies itself, all of them seem dead.
+        self._orphan: psutil.Process | None = None
+        self._for_child = contextlib.ExitStack()
+        self._own = contextlib.ExitStack()
+        try:
+            bell, childs_bell = socket.socketpair()
+            self._bell = self._until_started(childs_bell.detach())
+            with bell:
+                self._stack_fd, stack = os.pipe()
+                self._own.callback(os.close, self._stack_fd)
+                self._stack = self._until_started(stack)
+                for end in (self._stack_fd, stack):
+                    os.set_blocking(end, False)
+                self.port = native.ConsumerPort(ring, tally, depth, task_bytes, bell.fileno())
+            self._link = self._until_started(self.port.take_link_fd())
+        except BaseException:
+            self._for_child.close()
+            self._own.close()
+            raise
+
+    def _until_started(self, fd: int) -> Descriptor:
+        self._for_child.callback(os.close, fd)
+        return Descriptor(fd)
+
+    def start(
+        self, context: Any, job: Job | Shipment, boot: Callable[..., worker_main.Boot]
+    ) -> None:
+        method = context.get_start_method()
+        with self._for_child, signals.blocked_for_child(method):
+            ring = self._until_started(os.dup(self.ring.fileno()))
+            # A fork server has read the script's files too, but does not move in them.
+            offsets = open_files.read_offsets() if method == "fork" else {}
+            descriptors = self._link, ring, self._bell, self._stack
+            arguments = boot(*descriptors, None if method == "spawn" else offsets), job
+            process = context.Process(target=worker_main.main, args=arguments, daemon=True)
+            name = process.name
+            if method != "fork":
+                process.name = _NameWithBootstrap(name)
+                process.name.report_fd = self._until_started(os.dup(self._stack.fd)).fd
+            try:
+                process.start()
+            except (ConnectionError, EOFError) as error:
+                if method == "forkserver":
+                    raise WorkerDiedError(_SERVER_DIED) from error
+                raise
+            self.process = process
+            process.name = name
+            popen = process._popen
+            popen.terminate = functools.partial(_terminate, self.port, weakref.proxy(popen))
+            if method == "forkserver":
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._orphan = psutil.Process(process.pid)
+                    popen._send_signal = functools.partial(_send_signal, self._orphan)
+        if method == "forkserver":
+            wait_readable([self._stack_fd], 1.0)  # Its child does not inherit our signal mask.
+
+    def is_alive(self) -> bool:
+        if self.process is None:
+            return False
+        if (code := self.process.exitcode) is not None:
+            return code == _UNKNOWN_EXIT and self._orphan is not None and _runs(self._orphan)
+        try:
+            os.kill(self.process.pid or 0, 0)  # With SIGCHLD ignored there is never an exit code.
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def times(self) -> tuple[float, ...]:
+        return self._last_times if self.closed else self.port.times()
+
+    def stack(self) -> str:
+        """Where the worker is now, or what it wrote as it crashed."""
+        if self.process is not None and self.is_alive():
+            self._read_stack_pipe()
+            os.kill(self.process.pid or 0, signals.STACK)
+            wait_readable([self._stack_fd], _STACK_WAIT_S)
+            time.sleep(0.05)  # It comes in many small writes.
+        return self._read_stack_pipe().partition("\nExtension modules:")[0].strip()
+
+    def _read_stack_pipe(self) -> str:
+        try:
+            return os.read(self._stack_fd, 1 << 16).decode(errors="replace")
+        except BlockingIOError:
+            return ""
+
+    def close(self) -> bool:
+        """Returns whether the ring can serve another worker."""
+        dead = not self.is_alive()
+        self.closed, self._last_times = True, self.port.times()
+        self.port.close(dead)
+        self._for_child.close()
+        self._own.close()
+        if dead and self.process is not None:
+            self.disown()
+            # Frees its two pipes. Process.close() would make `is_alive` and `pid` raise.
+            self.process._popen.close()  # type: ignore[attr-defined]
+        return dead
+
+    def disown(self) -> None:
+        """Keeps multiprocessing from terminating and joining the process at exit."""
+        multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
+
+
+def wait_readable(fds: list[int], timeout_s: float) -> bool:
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return bool(poller.poll(max(timeout_s, 0) * 1000))
+
+
+def wait_for_exit(
+    workers: list[WorkerProcess], timeout_s: float, give_up: Callable[[], bool] = lambda: False
+) -> list[WorkerProcess]:
+    """Returns those that are still alive."""
+    deadline = time.monotonic() + timeout_s
+    while (workers := [w for w in workers if w.is_alive()]) and time.monotonic() < deadline:
+        if give_up():
+            break
+        # A sentinel closes a moment before the exit, or never if a grandchild holds it.
+        sentinels = [worker.process.sentinel for worker in workers if worker.process]
+        if wait_readable(sentinels, min(0.05, deadline - time.monotonic())):
+            time.sleep(0.0001)
+    return workers
+
+
+def end_all(workers: list[WorkerProcess], grace_s: float) -> list[WorkerProcess]:
+    """Asks, then terminates, then kills; all together. Returns those that outlasted the grace."""
+    deadline = time.monotonic() + grace_s
+    for worker in workers:
+        worker.port.request_stop()
+    try:
+        for worker in wait_for_exit(workers, min(grace_s, SHORT_GRACE_S)):
+            if worker.process and worker.port.interrupted():
+                # Ctrl-C has led to this stop. As in stock, it raises inside the dataset.
+                os.kill(worker.process.pid or 0, signal.SIGINT)
+        busy = wait_for_exit(workers, deadline - time.monotonic(), signals.interrupt_is_waiting)
+        for worker in busy:
+            if worker.process:
+                worker.process.terminate()
+        wait_for_exit(workers, 0.2)
+    finally:
+        for worker in workers:
+            if worker.process and worker.is_alive():
+                worker.process.kill()
+        wait_for_exit(workers, 0.5)
+    return [] if signals.interrupt_is_waiting() else busy
+
+
+def warn_of_killing(workers: list[WorkerProcess]) -> None:
+    if pids := [str(worker.process.pid) for worker in workers if worker.process]:
+        warnings.warn(
+            f"shmloader killed DataLoader workers that were still busy {GRACE_S:g} seconds after "
+            f"they were asked to stop (pid {', '.join(pids)}). A file that the dataset was writing "
+            "may be incomplete, and a lock may still be held.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,163 @@
+"""An epoch plan that records what it has delivered, and can start from such a record."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from shmloader._fetch import dataset_state
+from shmloader._loader import EpochPlan, epoch_counter
+from shmloader._transport import Start
+
+from .sampler_run import SamplerRun
+from .sampler_state import Samplers
+
+Record = dict[str, Any]
+Snapshots = list[dict[str, Any] | None]  # Of each worker's copy of the dataset.
+
+
+def new_record(seed: int, epoch: int, samplers: Samplers, lanes: int) -> Record:
+    return {
+        "seed": seed,
+        "epoch": epoch,
+        "sampler_epochs": samplers.epochs(),
+        # Of a map dataset: all batches before `next` were delivered, but for those in `missing`.
+        "next": 0,
+        "missing": [],
+        "mark": None,
+        # Of an iterable dataset, by lane: batches delivered, and how many its snapshot covers.
+        "counts": [0] * lanes,
+        "covered": [0] * lanes,
+        "next_worker": 0,
+    }
+
+
+def count_delivered(record: Record) -> int:
+    return int(record["next"] - len(record["missing"]) + sum(record["counts"]))
+
+
+class ResumablePlan(EpochPlan):
+    def __init__(
+        self,
+        record: Record,
+        snapshots: Snapshots,
+        loaded_state: dict[str, Any] | None,
+        snapshot_every: int,
+        on_open: Callable[[Any, ResumablePlan], None],
+    ) -> None:
+        self.seed = record["seed"]
+        self._lanes = len(record["counts"])
+        # Replaced whole and never changed, so that a signal handler can save it at any moment.
+        self._place = record, snapshots + [None] * (self._lanes - len(snapshots))
+        self._snapshot_every = snapshot_every
+        self._on_open = on_open
+        self._to_load = [loaded_state is not None] * self._lanes
+        # Until the loop takes something from this epoch, another iter() starts from the same state.
+        self.unused_state = loaded_state
+        self.finished = False
+
+    def open(
+        self, loader: DataLoader[Any], indices: Iterator[Any], base_seed: int, rank: int
+    ) -> None:
+        (record, snapshots), samplers = self._place, Samplers(loader)
+        self._count_epoch(loader, record["epoch"], record["seed"], rank)
+        self._place = {**record, "rank": rank}, snapshots
+        self._is_iterable = isinstance(loader.dataset, IterableDataset)
+        self._skipped = epoch_counter(loader).skipped_batches
+        # Lightning gives every rank the state of the first, whose indices were others.
+        verify = record.get("rank") == rank
+        self.run = SamplerRun(
+            samplers, record["seed"] + 1, self._snapshot_every, record["mark"], verify
+        )
+        if self._is_iterable:
+            self._sent, self.first_lane = list(record["counts"]), record["next_worker"]
+            self.tasks = enumerate(samplers.chain[0])
+            self._blank_task = next(iter(samplers.chain[0]))
+            if record["counts"] != record["covered"] and not (
+                any(snapshots) or dataset_state.is_stateful(loader.dataset)
+            ):
+                _warn_of_replay(loader.dataset, sum(record["counts"]))
+        else:
+            self._snapshot_every = int(dataset_state.is_stateful(loader.dataset))
+            self.first_lane = _frontier(record) % self._lanes
+            self.tasks = _undelivered(self.run, record, self._skipped)
+        self._on_open(loader, self)
+
+    def place(self) -> tuple[Record, Snapshots]:
+        marks = dict(self.run.marks)  # First: a mark goes only after the place has passed it.
+        record, snapshots = self._place
+        nearest = marks[max(position for position in marks if position <= _frontier(record))]
+        return {**record, "mark": None if self._is_iterable else nearest}, snapshots
+
+    @property
+    def snapshots(self) -> Snapshots:
+        return self._place[1]
+
+    def start(self, lane: int) -> Start:
+        # A worker that lives on has its state already. One that is replaced does not.
+        snapshot = self.snapshots[lane] if self._to_load[lane] else None
+        self._to_load[lane] = True
+        return super().start(lane)._replace(snapshot_every=self._snapshot_every, snapshot=snapshot)
+
+    def replays(self, lane: int) -> Iterator[tuple[int, Any, Any]]:
+        record, _ = self._place
+        for count in range(record["covered"][lane], record["counts"][lane]):
+            batch_index = count * self._lanes + lane
+            yield batch_index, self._blank_task, self.param(batch_index)
+
+    def delivered(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
+        record, snapshots = dict(self._place[0]), self._place[1]
+        position = batch_index - self._skipped
+        if snapshot is not None:
+            snapshots = _with(snapshots, lane, snapshot)
+        if self._is_iterable and lane >= 0:
+            count = record["counts"][lane] + 1
+            record["counts"] = _with(record["counts"], lane, count)
+            record["next_worker"] = (lane + 1) % self._lanes
+            if snapshot is not None:
+                record["covered"] = _with(record["covered"], lane, count)
+        elif not self._is_iterable and batch_index >= 0:
+            missing = [*record["missing"], *range(record["next"], position)]
+            record["missing"] = [each for each in missing if each != position]
+            record["next"] = max(record["next"], position + 1)
+        self._place, self.unused_state = (record, snapshots), None
+        if not self._is_iterable and batch_index >= 0:
+            # Only the first batch that is missing, now or later, can need its mark.
+            self.run.marks.pop(position, None)
+
+    def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
+        record, snapshots = self._place
+        self._place = (
+            {**record, "covered": _with(record["covered"], lane, record["counts"][lane])},
+            _with(snapshots, lane, snapshot or {"ended": True, "earlier_pass": False}),
+        )
+
+    def finish(self) -> None:
+        self.finished, self.unused_state = True, None
+
+
+def _frontier(record: Record) -> int:
+    return int(min(record["missing"], default=record["next"]))
+
+
+def _with(items: list[Any], position: int, item: Any) -> list[Any]:
+    return [*items[:position], item, *items[position + 1 :]]
+
+
+def _undelivered(run: SamplerRun, record: Record, skipped: int) -> Iterator[tuple[int, Any]]:
+    for position, indices in run:
+        if position >= record["next"] or position in record["missing"]:
+            yield position + skipped, indices
+        else:
+            del run.marks[position]
+
+
+def _warn_of_replay(dataset: Any, batches: int) -> None:
+    warnings.warn(
+        f"{type(dataset).__name__} has no state_dict(), so resuming reads and discards the "
+        f"{batches} batches that were delivered. It must yield the same samples as before.",
+        stacklevel=2,
+    )

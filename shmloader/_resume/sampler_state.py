@@ -1,0 +1,106 @@
+"""Saves and restores the epochs, generators and states of a loader's samplers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from shmloader._base import object_graph, rng
+from shmloader._fetch import dataset_state
+from shmloader._loader import sampler_chain
+
+from .state_format import dump_generator, load_generator
+
+_SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_MOST_SEARCHED = 200
+
+
+class Shuffler(torch.Generator):
+    """Stands in for a sampler's generator while the sampler runs. It is no part of a state."""
+
+
+class Samplers:
+    """A loader's chain of samplers. Each list that it returns has an entry for each."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.chain = sampler_chain(loader)
+        held = object_graph.reachable(self.chain[0], "", avoid=loader.dataset, most=_MOST_SEARCHED)
+        self._held = {path: part for path, part in held if type(part) is not Shuffler}
+        not_their_own = (None, torch.default_generator, loader.generator)
+        # These shuffle from a generator that each pass seeds anew.
+        self.shuffling = [
+            part
+            for part in self._held.values()
+            if isinstance(part, _SHUFFLING)
+            and (part.generator in not_their_own or type(part.generator) is Shuffler)
+        ]
+
+    @contextlib.contextmanager
+    def shuffling_from(self, shuffler: Shuffler) -> Iterator[None]:
+        before = [(sampler, sampler.generator) for sampler in self.shuffling]
+        try:
+            for sampler, _ in before:
+                sampler.generator = shuffler
+            yield
+        finally:
+            for sampler, generator in before:
+                sampler.generator = generator
+
+    def layout(self) -> list[bool]:
+        return [dataset_state.is_stateful(sampler) for sampler in self.chain]
+
+    def epochs(self) -> list[int | None]:
+        epochs = (getattr(sampler, "epoch", None) for sampler in self.chain)
+        return [int(epoch) if isinstance(epoch, Integral) else None for epoch in epochs]
+
+    def set_epochs(self, epochs: list[int | None]) -> None:
+        for sampler, now, epoch in zip(self.chain, self.epochs(), epochs, strict=False):
+            if None not in (now, epoch) and now != epoch:
+                if callable(getattr(sampler, "set_epoch", None)):
+                    sampler.set_epoch(epoch)
+                else:
+                    sampler.epoch = epoch
+
+    def _generators(self) -> dict[str, Any]:
+        return {
+            path: part
+            for path, part in self._held.items()
+            if rng.is_generator(part) and not rng.is_global(part)
+        }
+
+    def generators(self) -> dict[str, str]:
+        return {path: dump_generator(part) for path, part in self._generators().items()}
+
+    def set_generators(self, states: dict[str, str]) -> None:
+        for path, generator in self._generators().items():
+            if path in states:
+                load_generator(generator, states[path])
+
+    def states(self) -> list[dict[str, Any] | None]:
+        return [
+            {"sampler": copy.deepcopy(sampler.state_dict())} if is_stateful else None
+            for sampler, is_stateful in zip(self.chain, self.layout(), strict=True)
+        ]
+
+    def set_states(self, states: list[dict[str, Any] | None], finished: bool = False) -> None:
+        """Epochs and generators stay as they are now."""
+        epochs, generators = self.epochs(), self.generators()
+        for sampler, state in zip(self.chain, states, strict=False):
+            if state is not None:
+                (dataset_state.load_finished if finished else dataset_state.load)(
+                    sampler, state["sampler"]
+                )
+        self.set_epochs(epochs)
+        if finished:
+            self.set_generators(generators)

@@ -1,0 +1,246 @@
+"""The public StatefulDataLoader."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from shmloader._loader import DataLoader, next_epoch, options
+
+from . import state_format
+from .resumable_plan import Record, ResumablePlan, Snapshots, count_delivered, new_record
+from .sampler_state import Samplers
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class StatefulDataLoader(DataLoader[_T_co]):
+    """A DataLoader that can save its place in an epoch, and continue there in another process.
+
+    Args:
+        snapshot_every_n_steps: How many batches lie between two calls of `state_dict` on a sampler,
+            or on a worker's iterable dataset. A resume reads the batches after the last one again.
+            None takes no snapshots within an epoch.
+    """
+
+    _own_generator: torch.Generator | None = None
+    _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
+    _in_transition: dict[str, Any] | None = None
+    _latest: ResumablePlan | None = None
+
+    # Lightning keeps only the options that are in this signature or in torch's.
+    def __init__(
+        self,
+        dataset: Dataset[_T_co],
+        *args: Any,
+        snapshot_every_n_steps: int | None = 1,
+        initial_ring_bytes: int | None = None,
+        batch_seed: int | None = None,
+        batch_param_fn: Callable[[np.random.Generator], Any] | None = None,
+        max_worker_restarts: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        options.require_int("snapshot_every_n_steps", snapshot_every_n_steps, 0, optional=True)
+        super().__init__(
+            dataset,
+            *args,
+            initial_ring_bytes=initial_ring_bytes,
+            batch_seed=batch_seed,
+            batch_param_fn=batch_param_fn,
+            max_worker_restarts=max_worker_restarts,
+            **kwargs,
+        )
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+
+    def __iter__(self) -> Any:
+        with self._saving(self._content()):
+            if self._latest and self._latest.unused_state:
+                self._take_up(self._latest.unused_state)
+            return super().__iter__()
+
+    def _plan_epoch(self) -> ResumablePlan:
+        epoch = next_epoch(self)
+        if (record := self._loaded and self._loaded["pass"]) and epoch > record["epoch"]:
+            _warn_if_unfinished(self, record, epoch)
+            self._skip_saved_epoch()
+            record = None
+        state, samplers, lanes = self._loaded, Samplers(self), max(self.num_workers, 1)
+        snapshots = state["snapshots"] if state else self._lasting_snapshots()
+        if record:
+            samplers.set_epochs(record["sampler_epochs"])
+            if len(record["counts"]) != lanes:
+                record = {**record, "counts": [0] * lanes, "covered": [0] * lanes}
+        else:
+            if state:
+                samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
+            record = new_record(_draw_seed(self._seeding_generator()), epoch, samplers, lanes)
+        every = self.snapshot_every_n_steps or 0
+        return ResumablePlan(record, snapshots, state, every, StatefulDataLoader._follow)
+
+    def _follow(self, plan: ResumablePlan) -> None:
+        self._latest, self._loaded = plan, None
+
+    @contextlib.contextmanager
+    def _saving(self, content: dict[str, Any]) -> Iterator[None]:
+        """While the block changes the loader, a signal handler's `state_dict()` gives this."""
+        try:
+            self._in_transition = content
+            yield
+        finally:
+            self._in_transition = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the latest iterator delivered.
+
+        A signal handler may call it at any moment.
+        """
+        return state_format.seal({"shape": self._shape(), **self._content()})
+
+    def _content(self) -> dict[str, Any]:
+        if (given := self._in_transition or self._loaded) is not None:
+            return given
+        samplers, latest = Samplers(self), self._latest
+        is_running = latest is not None and not latest.finished
+        record, snapshots = (
+            latest.place() if latest and is_running else (None, self._lasting_snapshots())
+        )
+        at_rest = latest is None or latest.run.exhausted
+        return {
+            "num_workers": int(self.num_workers),
+            "pass_count": self._epochs.started,
+            "last_epoch": latest and latest.epoch,
+            "given_epoch": self._epochs.given,
+            "generator": state_format.dump_generator(self._seeding_generator()),
+            "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
+            "sampler_generators": samplers.generators(),
+            "sampler_states": samplers.states() if at_rest else [],
+            "snapshots": snapshots,
+            "pass": record,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next iteration continues from the state. If it is refused, nothing changes."""
+        state = state_format.unseal(state_dict)
+        self._require_fit(state)
+        with self._saving(state):
+            self._take_up(state)
+            self._epochs.given = state["given_epoch"]
+            Samplers(self).set_epochs(state["sampler_epochs"])
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        generator = self.generator
+        if generator is None or generator is torch.default_generator:
+            generator = torch.Generator()
+        state_format.load_generator(generator, state["generator"])
+        self.close()
+        if generator is not self.generator:
+            self._own_generator = generator
+        self._loaded, self._latest = state, None
+        # An epoch that is continued is counted again when it starts.
+        self._epochs.started = state["pass_count"] - (state["pass"] is not None)
+        Samplers(self).set_generators(state["sampler_generators"])
+
+    def _skip_saved_epoch(self) -> None:
+        """Makes the loaded state one from after the end of its epoch."""
+        state = self._loaded
+        if state and state["pass"]:
+            lasting = self.persistent_workers or not self.num_workers
+            snapshots = _from_earlier_pass(state["snapshots"]) if lasting else []
+            self._take_up({**state, "pass": None, "snapshots": snapshots})
+
+    def _shape(self) -> dict[str, Any]:
+        """What a state must agree on with the loader that continues it."""
+        is_iterable = isinstance(self.dataset, IterableDataset)
+        samplers = Samplers(self)
+
+        def inherited(name: str) -> int | None:
+            found = (getattr(part, name, None) for part in samplers.chain)
+            return next((int(value) for value in found if isinstance(value, int)), None)
+
+        try:
+            length = len(self.dataset)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):
+            length = None
+        return {
+            "dataset kind": "iterable" if is_iterable else "map",
+            "dataset length": length,
+            "batch size": inherited("batch_size"),
+            "drop_last": bool(inherited("drop_last")),
+            "number of replicas": inherited("num_replicas"),
+            "number of skipped batches": self._epochs.skipped_batches,
+            "shuffle": bool(samplers.shuffling),
+            "samplers with a state": [at for at, has in enumerate(samplers.layout()) if has],
+        }
+
+    def _require_fit(self, state: dict[str, Any]) -> None:
+        now = self._shape()
+        for name, saved in state["shape"].items():
+            if saved != now[name] and (state["pass"] or name != "number of replicas"):
+                raise ValueError(
+                    f"This state is from another loader: its {name} was {saved}, and this "
+                    f"loader's is {now[name]}."
+                )
+        began = state["pass"] is not None and any(state["pass"]["counts"])
+        if max(state["num_workers"], 1) != max(self.num_workers, 1) and (
+            began or any(state["snapshots"])
+        ):
+            raise ValueError(
+                f"This state holds a place for each of {state['num_workers']} workers, and this "
+                f"loader has num_workers={self.num_workers}. Only a map-style dataset without a "
+                "state of its own can resume on another number."
+            )
+
+    def _seeding_generator(self) -> torch.Generator:
+        """Each epoch draws one number from it, and takes all its randomness from that."""
+        given: torch.Generator | None = self.generator
+        if given is not None and given is not torch.default_generator:
+            return given
+        if self._own_generator is None:
+            drawn = torch.Generator().manual_seed(_draw_seed(torch.default_generator))
+            # A signal handler may have saved a state meanwhile, and so have chosen one.
+            vars(self).setdefault("_own_generator", drawn)
+        assert self._own_generator is not None
+        return self._own_generator
+
+    def _lasting_snapshots(self) -> Snapshots:
+        """Those of the dataset's copies that live on into the next epoch."""
+        if self._latest is None or (self.num_workers and self._iterator is None):
+            return []
+        return _from_earlier_pass(self._latest.snapshots)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_latest": None}
+
+
+def _length(loader: DataLoader[Any]) -> float:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return math.inf
+
+
+def _draw_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
+def _from_earlier_pass(snapshots: Snapshots) -> Snapshots:
+    return [
+        {**snapshot, "earlier_pass": True} if snapshot and "dataset" in snapshot else None
+        for snapshot in snapshots
+    ]
+
+
+def _warn_if_unfinished(loader: DataLoader[Any], record: Record, epoch: int) -> None:
+    if (delivered := count_delivered(record)) < _length(loader):
+        warnings.warn(
+            f"The state was saved after {delivered} batches of epoch {record['epoch']}, but the "
+            f"epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
+            stacklevel=4,
+        )

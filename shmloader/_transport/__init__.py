@@ -1,0 +1,27 @@
+"""Turns a Python object into spans of shared memory, and back."""
+
+from . import codec, reducers
+from .arena import Arena, Descriptor
+from .failure import Failure, WorkerDiedError
+from .protocol import BATCH, BEGIN, END, ERROR, FETCH, REPLAY, Answer, Job, Start, Task
+from .ring_store import RingStore
+
+__all__ = [
+    "BATCH",
+    "BEGIN",
+    "END",
+    "ERROR",
+    "FETCH",
+    "REPLAY",
+    "Answer",
+    "Arena",
+    "Descriptor",
+    "Failure",
+    "Job",
+    "RingStore",
+    "Start",
+    "Task",
+    "WorkerDiedError",
+    "codec",
+    "reducers",
+]

@@ -1,0 +1,128 @@
+"""Lends rings to a loader's workers, and bounds the memory that idle loaders keep in them.
+
+Rings outlive epochs, because fresh pages are slow. A loader whose workers have stopped leaves its
+rings to whichever loader starts next. Persistent workers keep theirs, but give up the spare pages
+once other loaders have run since.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+
+from shmloader._base import AVAILABLE, native
+
+# All idle loaders together keep at most this many times the memory of the largest.
+_IDLE_SHARE = 1.25
+
+# Guards every store. It is reentrant, because a finalizer may run at any point.
+_lock = threading.RLock()
+# The stores that have rings, as an ordered set: the one that ran last is last.
+_stores: weakref.WeakKeyDictionary[RingStore, None] = weakref.WeakKeyDictionary()
+
+
+class RingStore:
+    """One loader's rings. One that is dropped frees itself, all but the spans of batches."""
+
+    def __init__(self) -> None:
+        self.tally: native.Tally = native.Tally() if AVAILABLE else None  # type: ignore[assignment]
+        # Each ring with its `initial_bytes`.
+        self._idle: dict[native.Ring, int] = {}
+        self._lent: dict[native.Ring, int] = {}
+        self._retired = False
+        self._is_resting = False
+        self._batches_seen = 0  # At the last review.
+        self._last_spare_bytes: int | None = None  # At the end of its last epoch.
+
+    def take(self, initial_bytes: int) -> native.Ring:
+        with _lock:
+            for store in (self, *reversed(list(_stores))):
+                for ring, size in reversed(list(store._idle.items())):
+                    if size == initial_bytes and store._idle.pop(ring, None) is not None:
+                        self._lent[ring] = size
+                        return ring
+            ring = native.Ring(initial_bytes)
+            self._lent[ring] = initial_bytes
+            return ring
+
+    def give_back(self, ring: native.Ring, reusable: bool) -> None:
+        with _lock:
+            size = self._lent.pop(ring)
+            if reusable and not self._retired:
+                self._idle[ring] = size
+            else:
+                ring.close()
+
+    def begin_epoch(self) -> None:
+        with _lock:
+            self._is_resting = False
+            self._batches_seen = -1
+            self._review_others(self._last_spare_bytes)
+
+    def rest(self, num_workers: int) -> None:
+        """The epoch is over."""
+        with _lock:
+            for ring in list(self._idle)[:-num_workers]:  # Overlapping iterators had these.
+                self._close_idle(ring)
+            self._is_resting = len(self._lent) <= num_workers
+            if self._idle or self._lent:
+                self._last_spare_bytes = self._spare_bytes()
+                self._review_others(self._last_spare_bytes)
+
+    def _review_others(self, own_bytes: int | None) -> None:
+        """Idle loaders keep what fits beside this one. Unless known, it is as large as they."""
+        _stores.pop(self, None)
+        idle = {s: s._spare_bytes() for s in reversed(list(_stores)) if s._has_been_idle()}
+        _stores[self] = None
+        largest = max(idle.values(), default=0)
+        own_bytes = largest if own_bytes is None else own_bytes
+        room = _IDLE_SHARE * max(largest, own_bytes) - own_bytes
+        most_rings = max(len(store._idle) for store in (self, *idle))  # Each holds a descriptor.
+        rings_left = most_rings - len(self._idle)
+        for store, spare_bytes in idle.items():
+            if spare_bytes <= room and len(store._idle) <= rings_left:
+                room, rings_left = room - spare_bytes, rings_left - len(store._idle)
+                continue
+            store.close()
+            for ring in list(store._lent):
+                if ring.usage()[0]:
+                    ring.shrink()
+
+    def _has_been_idle(self) -> bool:
+        """A loop may leave persistent workers in mid-epoch. Then their batches just stop."""
+        count = sum(ring.usage()[1] for ring in list(self._lent))
+        before, self._batches_seen = self._batches_seen, count
+        return self._is_resting or count == before
+
+    def _spare_bytes(self) -> int:
+        return sum(ring.usage()[0] for ring in [*self._lent, *self._idle])
+
+    def usage(self) -> tuple[int, int]:
+        """The bytes in this loader's rings and batches, and how many of those are in batches."""
+        held = self.tally.bytes() if self.tally else 0
+        return self._spare_bytes() + held, held
+
+    def retire(self) -> None:
+        """No worker will start again, so no ring is worth keeping."""
+        self._retired = True
+        self.close()
+
+    def close(self) -> None:
+        with _lock:
+            for ring in list(self._idle):
+                self._close_idle(ring)
+
+    def _close_idle(self, ring: native.Ring) -> None:
+        if self._idle.pop(ring, None) is not None:
+            ring.close()
+
+
+def _forget_parents_stores() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _stores.clear()
+
+
+if AVAILABLE:
+    os.register_at_fork(after_in_child=_forget_parents_stores)

@@ -1,0 +1,98 @@
+"""What programs and pickles that were written for an earlier release rely on."""
+
+import base64
+import dataclasses
+import inspect
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import shmloader
+from support.compare import assert_same
+
+SAVED = json.loads((Path(__file__).with_name("fixtures") / "pickles-1.json").read_text())
+
+OPTIONS = "initial_ring_bytes=None, batch_seed=None, batch_param_fn=None, max_worker_restarts=0"
+SIGNATURES = {
+    "DataLoader": "(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, "
+    "num_workers=0, collate_fn=None, pin_memory=False, drop_last=False, timeout=0, "
+    "worker_init_fn=None, multiprocessing_context=None, generator=None, *, prefetch_factor=None, "
+    f"persistent_workers=False, pin_memory_device='', in_order=True, {OPTIONS}, "
+    "**newer_torch_arguments)",
+    "DataLoader.close": "(self)",
+    "DataLoader.set_epoch": "(self, epoch)",
+    "DataLoader.stats": "(self)",
+    "SharedList": "(items=())",
+    "StatefulDataLoader": f"(dataset, *args, snapshot_every_n_steps=1, {OPTIONS}, **kwargs)",
+    "StatefulDataLoader.load_state_dict": "(self, state_dict)",
+    "StatefulDataLoader.state_dict": "(self)",
+    "check": "(loader, batches=32)",
+    "get_batch_info": "()",
+    "install": "()",
+    "numpy_collate": "(samples)",
+    "to_tf_dataset": "(loader, output_signature=None)",
+    "uninstall": "()",
+}
+
+
+def signature_of(function):
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def test_every_public_signature():
+    found = {}
+    for name in shmloader.__all__:
+        value = getattr(shmloader, name)
+        if value is not shmloader.WorkerDiedError:
+            found[name] = signature_of(value)
+        for member, method in vars(value).items() if isinstance(value, type) else ():
+            if inspect.isfunction(method) and not member.startswith("_"):
+                found[f"{name}.{member}"] = signature_of(method)
+    assert found == SIGNATURES
+
+
+def test_public_names_belong_to_the_package_itself():
+    assert {getattr(shmloader, name).__module__ for name in shmloader.__all__} == {"shmloader"}
+
+
+def saved(name):
+    return pickle.loads(base64.b64decode(SAVED["pickles"][name]))
+
+
+@pytest.mark.parametrize("pickled_again", [False, True])
+@pytest.mark.parametrize("name", SAVED["next epoch"])
+def test_a_saved_loader_goes_on_as_it_would_have(name, pickled_again):
+    loader = pickle.loads(pickle.dumps(saved(name))) if pickled_again else saved(name)
+    assert type(loader) is getattr(shmloader, name.split()[0])
+    with loader:
+        assert [batch[1].tolist() for batch in loader] == SAVED["next epoch"][name]
+
+
+def test_a_saved_shared_list(monkeypatch):
+    assert_same(list(saved("SharedList")), ["a", {"b": 2}, torch.arange(3)])
+    monkeypatch.setattr(sys.modules["__main__"], "Row", row := type("Row", (), {}), raising=False)
+    assert [type(item) for item in saved("SharedList of a script class")] == [row]
+
+
+def test_saved_functions_and_errors():
+    names = "numpy_collate", "get_batch_info", "check", "install", "uninstall", "to_tf_dataset"
+    assert saved("functions") == [getattr(shmloader, name) for name in names]
+    assert type(saved("WorkerDiedError")) is shmloader.WorkerDiedError
+    assert "exit code 3" in str(saved("WorkerDiedError"))
+    assert str(saved("KeyError")) == "Caught KeyError\nin a worker"
+
+
+def test_saved_results_are_of_todays_types():
+    loader = shmloader.DataLoader(range(2), 2, collate_fn=lambda _: shmloader.get_batch_info())
+    assert_same(saved("get_batch_info"), *loader)
+    stats, report = saved("stats"), saved("check")
+    assert (type(stats), stats.batches, len(stats.workers)) == (type(loader.stats()), 4, 1)
+    assert all(hasattr(stats, field.name) for field in dataclasses.fields(stats))
+    assert "Verdict:" in str(stats)
+    assert report == shmloader.check(shmloader.DataLoader(range(3), 4, drop_last=True))
