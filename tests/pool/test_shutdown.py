@@ -365,6 +365,17 @@ def test_close_from_another_thread_ends_a_waiting_next():
     closer.join()
 
 
+def test_a_closed_loaders_ring_goes_with_its_last_batch_though_the_iterator_is_kept():
+    loader = DataLoader(Computed(1600, filled), 16, num_workers=1)
+    batches = iter(loader)
+    kept = list(batches)  # Too much to be copied out of the ring at close.
+    loader.close()
+    gc.collect()
+    with_ring = descriptors()
+    del kept
+    assert descriptors() == with_ring - 1
+
+
 def test_many_loaders_leave_nothing_behind(transport):
     def use():
         loader = DataLoader(Computed(12, filled), 2, num_workers=2)

@@ -19,18 +19,20 @@ void* mmap(void* at, size_t size, int access, int flags, int fd, off_t offset) {
   }
   return (void*)syscall(SYS_mmap, at, size, access, flags, fd, offset);
 }"""
+_NO_LOCK = """
+int fcntl(int fd, int command, ...) {
+  __builtin_va_list rest;
+  __builtin_va_start(rest, command);
+  long argument = __builtin_va_arg(rest, long);
+  if (command == F_OFD_SETLK) return %s;
+  return syscall(SYS_fcntl, fd, command, argument);
+}"""
 SHIMS = {
     "advice is ignored": "int madvise(void* at, size_t size, int advice) { return 0; }",
     "a remap fails": _FAILING_REMAP % "",
     "a remap fails after unmapping": _FAILING_REMAP % "munmap(at, size);",
-    "there are no file locks": """
-        int fcntl(int fd, int command, ...) {
-          __builtin_va_list rest;
-          __builtin_va_start(rest, command);
-          long argument = __builtin_va_arg(rest, long);
-          if (command == F_OFD_SETLK) return errno = EINVAL, -1;
-          return syscall(SYS_fcntl, fd, command, argument);
-        }""",
+    "there are no file locks": _NO_LOCK % "errno = EINVAL, -1",
+    "file locks do not last": _NO_LOCK % "0",
 }
 
 

@@ -5,12 +5,14 @@ import gc
 import itertools
 import multiprocessing
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from shmloader import DataLoader
+from shmloader import DataLoader, _rings
 from support.datasets import Computed, Sharded, filled, is_filled
 from support.processes import run, script
 from support.shims import preloading
@@ -87,6 +89,35 @@ def test_the_child_releases_nothing_of_its_parents(loader):
     assert is_filled(inherited[1], 0)
 
 
+@pytest.mark.parametrize("childs_loader", ["[]", "DataLoader(range(4), num_workers=1)"])
+def test_a_child_that_runs_its_exit_handlers_leaves_its_parents_workers(tmp_path, childs_loader):
+    source = f"""
+        batches = iter(DataLoader(range(99), num_workers=2))
+        next(batches), next(batches)
+        if (pid := os.fork()) == 0:
+            list({childs_loader})
+            sys.exit()
+        print(os.waitpid(pid, 0)[1], len(list(batches)))
+    """
+    result = run(script(tmp_path, source))
+    assert (result.stdout, result.stderr) == ("0 97\n", "")
+
+
+def test_a_child_can_load_though_another_thread_was_lending_a_ring_at_the_fork():
+    def load():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(30)
+        assert epoch_is_right(DataLoader(Computed(80, filled), 2, num_workers=2))
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_rings._lock.acquire).result()
+        try:
+            child = fork(load)
+        finally:
+            thread.submit(_rings._lock.release).result()
+    assert succeeds(child)
+
+
 def test_parent_and_child_both_iterate_a_used_loader(loader):
     kept = list(loader)
 
@@ -158,6 +189,41 @@ def test_a_fork_copies_no_batch_and_their_memory_returns_once_the_child_is_gone(
     run(script(tmp_path, source))
 
 
+@pytest.mark.parametrize("first_to_go", ["child", "batches"])
+def test_a_ring_that_stays_open_gets_back_what_a_child_inherited(tmp_path, first_to_go):
+    source = f"""
+        loader = DataLoader(Computed(1600, filled), 16, num_workers=2, persistent_workers=True)
+        kept = list(loader)
+        (child := multiprocessing.Process(target=signal.pause, daemon=True)).start()
+        if "{first_to_go}" == "batches":
+            kept.clear()
+        assert shared_file_bytes() >= 100 << 20
+        child.kill(), child.join()
+        if "{first_to_go}" == "batches":
+            next(iter(loader))
+        kept.clear()
+        assert shared_file_bytes() < 30 << 20, shared_file_bytes()
+    """
+    run(script(tmp_path, source))
+
+
+def test_a_batch_written_after_a_fork_frees_its_copy_while_its_neighbours_are_kept(tmp_path):
+    source = """
+        loader = DataLoader(Computed(1600, filled), 16, num_workers=2, persistent_workers=True)
+        kept = list(loader)
+        (child := multiprocessing.Process()).start(), child.join()
+        private = lambda: memory_bytes() - shared_file_bytes()
+        before = private()
+        for batch in kept:
+            batch.neg_()
+        assert private() - before > 90 << 20
+        kept = kept[::9]
+        assert private() - before < 30 << 20, private() - before
+        assert all(is_filled(-batch, 9 * n, 16) for n, batch in enumerate(kept))
+    """
+    run(script(tmp_path, source))
+
+
 @pytest.mark.parametrize("then", ["next epoch", "close"])
 def test_pages_that_a_device_holds_are_not_given_to_other_batches(then):
     """A pipe holds on to physical pages after vmsplice, as a driver does after registering them."""
@@ -200,6 +266,7 @@ KEEP_ACROSS_FORKS = """
         ["a remap fails after unmapping"],
         ["there are no file locks", "advice is ignored"],
         ["there are no file locks", "a remap fails"],
+        ["file locks do not last"],
     ],
     ids=" and ".join,
 )
