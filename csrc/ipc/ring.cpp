@@ -4,13 +4,21 @@
 
 #include <cerrno>
 #include <set>
+#include <thread>
 
 #include "memory/fork_lock.h"
+#include "memory/quiet_thread.h"
 
 namespace shmloader {
 namespace {
 
+// Less than this can wait until a loader is next used.
+constexpr uint64_t kLeastBytesToWatch = 32 * kMiB;
+
+// Guarded by ForkLock.
 auto& all_rings = *new std::set<Ring*>;
+uint64_t inherited_bytes = 0;  // In the inherited_ of all rings.
+bool is_tidying = false;
 
 // A range of fork numbers as one key.
 constexpr uint64_t kForEver = UINT64_MAX;
@@ -77,16 +85,36 @@ void Ring::before_fork() {
 void Ring::after_fork_in_parent() {
   const int forks_errno = errno;
   for (Ring* ring : all_rings) ring->mark_.drop();
+  tidy_later();
   ForkLock::mutex().unlock();
   errno = forks_errno;
 }
 
 void Ring::after_fork_in_child() {
   new (&ForkLock::mutex()) std::recursive_mutex;  // Its owner was a thread of the parent.
+  is_tidying = false;
+  while (Mapping::free_some_parked()) {
+  }
   for (Ring* ring : all_rings) {
     ring->mark_.inherit();
     ring->close_file();
   }
+}
+
+void Ring::tidy_later() noexcept {
+  static const auto has_work = [] {
+    return Mapping::has_parked() || inherited_bytes >= kLeastBytesToWatch;
+  };
+  if (is_tidying || !has_work()) return;
+  is_tidying = 0 == start_quiet_thread([](void*) -> void* {
+                 for (bool hurry = false;;) {
+                   std::this_thread::sleep_for(std::chrono::milliseconds(hurry ? 1 : 200));
+                   ForkLock lock;
+                   hurry = Mapping::free_some_parked();
+                   reclaim_inherited();
+                   if (!(is_tidying = has_work())) return nullptr;
+                 }
+               });
 }
 
 void Ring::share_with_child() noexcept {
@@ -149,7 +177,9 @@ void Ring::release(SpanLease& lease) noexcept {
     node.key() =
         lease.first_fork < unguarded_forks_ ? kForEver : forks_key(lease.first_fork, fork_count_);
     inherited_.insert(std::move(node));
+    inherited_bytes += lease.span.size;
     reclaim();
+    tidy_later();
   } else {
     if (is_open()) try_take_back(lease.span);
     delete &lease;
@@ -171,6 +201,7 @@ void Ring::reclaim() noexcept {
     if (!ForkMark::any_held(file_, it->first >> 32, it->first & UINT32_MAX)) {
       for (; it != next; it = inherited_.erase(it)) {
         try_take_back(it->second->span);
+        inherited_bytes -= it->second->span.size;
         delete it->second;
       }
     }
@@ -189,7 +220,10 @@ void Ring::reclaim_inherited() noexcept {
 
 void Ring::close_file() noexcept {
   // The children's mappings keep these pages, and free them.
-  for (const auto& [forks, lease] : inherited_) delete lease;
+  for (const auto& [forks, lease] : inherited_) {
+    inherited_bytes -= lease->span.size;
+    delete lease;
+  }
   inherited_.clear();
   views_.clear();
   header_.reset();

@@ -92,6 +92,7 @@ class Ring : public std::enable_shared_from_this<Ring> {
   Span stash_zone() const { return stash_zone_; }
   // Those of live leases, and those that a child may still read.
   std::vector<Span> spans_in_use() const;
+  size_t lease_count() const { return leases_.size(); }
   uint64_t leased_bytes() const { return leased_bytes_; }
 
  private:
@@ -101,6 +102,8 @@ class Ring : public std::enable_shared_from_this<Ring> {
   static void before_fork();
   static void after_fork_in_parent();
   static void after_fork_in_child();
+  // While a fork has left much memory behind, a thread frees it as soon as it can.
+  static void tidy_later() noexcept;
   void share_with_child() noexcept;
   void make_views_private() noexcept;
   Leases::node_type forget(SpanLease& lease) noexcept;

@@ -8,6 +8,7 @@ namespace {
 
 constexpr uint64_t kLeastWarmBytes = 4 * kMiB;
 constexpr uint64_t kMostRegrownBatches = 16;
+constexpr size_t kMostLoneViews = 1024;
 constexpr uint64_t kBatchesInRun = 8;
 // A ring with leases needs its descriptor at a fork. At close we pay a copy of up to this much to
 // be rid of it; above, the descriptor stays until the user drops those batches.
@@ -33,7 +34,7 @@ RingReader::RingReader(uint64_t initial_bytes)
 RingReader::Usage RingReader::usage() {
   ForkLock lock;
   reclaim_inherited();
-  return {warm_.bytes(), batch_count_};
+  return {warm_.bytes() + stash_bytes_, batch_count_};
 }
 
 Extents RingReader::cold_spans() const {
@@ -72,7 +73,7 @@ void RingReader::detach() noexcept {
   ++attachment_;
   if (!is_open()) return;
   reclaim_inherited();  // The writer was a child too.
-  file().punch(stash_zone());
+  punch_stash();
   if (address_space_is_limited()) drop_views();
   try {
     cold_spans().for_each([&](Span span) { file().punch(span); });
@@ -90,7 +91,11 @@ LeaseRef RingReader::accept(Span span, uint64_t attachment) {
   punched_bytes_ -= regrown;
   regrown_bytes_ += regrown;
   try {
-    return lease(span, view_of(span), tally_);
+    // A lease keeps the address space of its whole view. Under `ulimit -v`, a loop that keeps its
+    // batches may drop most of them later and need the room.
+    const bool alone = leased_bytes() > warm_limit() && lease_count() < kMostLoneViews &&
+                       address_space_is_limited();
+    return lease(span, alone ? std::make_shared<Mapping>(file(), span) : view_of(span), tally_);
   } catch (const Shortage&) {
     take_back(span);
     throw;
@@ -128,7 +133,12 @@ std::optional<Span> RingReader::stash(std::string_view bytes) {
   if (!span || !file().write(span->offset, bytes)) return std::nullopt;
   free_stash_.remove(*span);
   unread_stashes_.push_back(*span);
+  stash_bytes_ = std::max(stash_bytes_, span->end() - stash_zone().offset);
   return span;
+}
+
+void RingReader::punch_stash() noexcept {
+  if (std::exchange(stash_bytes_, 0) != 0) file().punch(stash_zone());
 }
 
 void RingReader::shrink() {
@@ -138,7 +148,7 @@ void RingReader::shrink() {
     // Only the writer knows which of them it has filled since.
     return_span({}, false);
     forget_read_stashes();
-    if (unread_stashes_.empty()) file().punch(stash_zone());
+    if (unread_stashes_.empty()) punch_stash();
   } else {
     warm_.for_each([&](Span span) { file().punch(span); });
   }

@@ -54,6 +54,7 @@ class RingReader final : public Ring {
   Extents cold_spans() const;
   void return_span(Span span, bool warm);
   void forget_read_stashes();
+  void punch_stash() noexcept;
 
   const bool lends_spans_;
   const uint64_t initial_bytes_;
@@ -75,6 +76,7 @@ class RingReader final : public Ring {
   Extents free_stash_;
   std::deque<Span> unread_stashes_;
   uint64_t stashes_read_ = 0;
+  uint64_t stash_bytes_ = 0;  // Of the zone, from its start, that may have pages.
 };
 
 }  // namespace shmloader

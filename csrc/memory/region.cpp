@@ -20,7 +20,12 @@
 namespace shmloader {
 namespace {
 
-std::atomic<uint64_t> private_mappings{0};
+std::atomic<uint64_t> private_mappings{0}, private_bytes{0};
+
+// Address ranges that hold nothing but page tables. Guarded by ForkLock.
+constexpr size_t kMostParked = 256;
+Span parked[kMostParked];
+size_t parked_count = 0;
 
 uint64_t soft_limit(int resource) {
   rlimit limit{};
@@ -82,10 +87,11 @@ void populate([[maybe_unused]] char* start, [[maybe_unused]] uint64_t size,
 }
 
 // Private mappings count against `ulimit -d`, but Linux lets one that replaces another go past
-// the limit. Every later allocation of the program would then fail.
+// the limit. Every later allocation of the program would then fail. So ours take at most an eighth
+// of the room that the program would have without them.
 bool data_limit_has_room(uint64_t size) {
   if (soft_limit(RLIMIT_DATA) == UINT64_MAX) return true;
-  const uint64_t wanted = 2 * size + 64 * kMiB;
+  const uint64_t wanted = 8 * size + 7 * private_bytes;
   void* probe = mmap(nullptr, wanted, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return probe != MAP_FAILED && munmap(probe, wanted) == 0;
@@ -206,7 +212,7 @@ Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
 
 Mapping::~Mapping() {
   munmap(base_, span_.size);
-  if (parked_ != nullptr) munmap(parked_, parked_size_);
+  if (is_private_) private_bytes -= span_.size;
   private_mappings -= is_private_;
 }
 
@@ -217,17 +223,27 @@ void Mapping::prefault(Span span, bool written_before) const noexcept {
   populate(at(span.offset), span.size, !written_before);
 }
 
-// A remap would clear them page by page, at 40 ms for each GiB. Moving them takes no time, and they
-// go with their pages.
+// A remap would clear them page by page, at 40 ms for each GiB. Moving them takes no time.
 void Mapping::park_page_tables() noexcept {
 #ifdef __linux__
-  if (parked_ != nullptr || span_.size < 16 * kMiB || address_space_is_limited()) return;
+  if (parked_count == kMostParked || span_.size < 48 * kMiB || address_space_is_limited()) return;
   constexpr int kKeepOldMapping = 4;  // MREMAP_DONTUNMAP, which older kernels refuse.
   void* moved = mremap(base_, span_.size, span_.size, MREMAP_MAYMOVE | kKeepOldMapping, nullptr);
   if (moved == MAP_FAILED || moved == base_) return;
-  parked_ = moved;
-  parked_size_ = span_.size;
+  parked[parked_count++] = {reinterpret_cast<uintptr_t>(moved), span_.size};
 #endif
+}
+
+bool Mapping::has_parked() noexcept { return parked_count != 0; }
+
+bool Mapping::free_some_parked() noexcept {
+  if (parked_count == 0) return false;
+  Span& last = parked[parked_count - 1];
+  const uint64_t size = std::min(last.size, 16 * kMiB);
+  last.size -= size;
+  munmap(reinterpret_cast<void*>(last.end()), size);
+  if (last.size == 0) --parked_count;
+  return has_parked();
 }
 
 void Mapping::make_private(const SharedFile& file) noexcept {
@@ -239,6 +255,7 @@ void Mapping::make_private(const SharedFile& file) noexcept {
   park_page_tables();
   is_private_ = remap(MAP_PRIVATE | MAP_NORESERVE);
   private_mappings += is_private_;
+  if (is_private_) private_bytes += span_.size;
   // A remap that fails may have removed the old mapping. The file still has all that it showed.
   if (!is_private_) remap(MAP_SHARED);
 }
@@ -260,6 +277,7 @@ void Mapping::discard(Span span) const noexcept {
 void Mapping::shrink_to(Span span) noexcept {
   if (span.end() < span_.end()) munmap(at(span.end()), span_.end() - span.end());
   if (span.offset > span_.offset) munmap(base_, span.offset - span_.offset);
+  if (is_private_) private_bytes -= span_.size - span.size;
   base_ = at(span.offset);
   span_ = span;
 }

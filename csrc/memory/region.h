@@ -101,6 +101,10 @@ class Mapping {
   bool is_private() const { return is_private_; }
   // How many mappings of this process are private.
   static uint64_t private_count();
+  // make_private moves the old page tables of a large mapping aside. This frees some of them, and
+  // returns whether more are left. Both need ForkLock.
+  static bool free_some_parked() noexcept;
+  static bool has_parked() noexcept;
   // After make_private: copies the pages of `span`, so that they stop following the file.
   void copy_pages(Span span) const noexcept;
   // After make_private: frees the copied pages of `span`.
@@ -113,9 +117,6 @@ class Mapping {
   char* base_;
   Span span_;
   bool is_private_ = false;
-  // Where the page tables of the shared mapping went when it became private. Nothing reads there.
-  void* parked_ = nullptr;
-  size_t parked_size_ = 0;
 };
 
 }  // namespace shmloader

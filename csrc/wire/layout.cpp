@@ -12,6 +12,7 @@ namespace shmloader {
 namespace {
 
 constexpr uint64_t kMostGapBytes = 1 << 20;
+constexpr size_t kMostPairedLeaves = 1024;  // Testing each pair of more would be slower than stock.
 constexpr uint64_t kCachedBytes = 128 << 10;
 
 bool by_address(const Leaf* a, const Leaf* b) {
@@ -60,6 +61,7 @@ struct Footprint {
 // Parts tensors that are sorted by address into sets that have no byte in common. Columns of one
 // table interleave, but do not overlap.
 std::vector<std::vector<const Leaf*>> overlapping_sets(const std::vector<const Leaf*>& group) {
+  if (group.size() > kMostPairedLeaves) return {group};
   std::vector<size_t> parents(group.size());
   std::iota(parents.begin(), parents.end(), 0);
   const auto root = [&](size_t i) {

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -10,6 +9,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <system_error>
+
+#include "memory/quiet_thread.h"
 
 #ifdef __linux__
 #include <sys/syscall.h>
@@ -88,18 +89,7 @@ void die_with_consumer([[maybe_unused]] pid_t consumer, const Link& link) {
   watched.consumer_fd = static_cast<int>(syscall(SYS_pidfd_open, consumer, 0));
   if (watched.consumer_fd < 0 && errno == ESRCH) kill(getpid(), SIGKILL);
 #endif
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, kMiB);
-  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-  // The thread starts with every signal blocked, so that all go to Python's threads.
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread;
-  const int error = pthread_create(&thread, &attributes, watch, nullptr);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  pthread_attr_destroy(&attributes);
+  const int error = start_quiet_thread(watch);
   if (error != 0) {
     throw std::system_error(error, std::generic_category(),
                             "a worker needs one more thread; raise `ulimit -u` or `ulimit -v`");

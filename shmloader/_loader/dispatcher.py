@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Protocol
 
 from shmloader._base import fields, native
-from shmloader._transport import BATCH, END, ERROR, Answer, Start, Task, WorkerDiedError, codec
+from shmloader._transport import END, ERROR, Answer, Start, Task, WorkerDiedError, codec
 
 from .epoch_plan import EpochPlan
 from .meter import Meter
@@ -132,11 +132,13 @@ class Dispatcher:
             self._pull()
             return None
         self._pull()
-        if answer.kind == BATCH:
-            self._meter.count(asked_at, task.worker, answer.nbytes)
-            if answer.seconds > self._meter.slow_s:
-                indices = None if self._settings.is_iterable else task.indices
-                self._meter.note_slow(answer.seconds, task.batch_index, task.worker, indices)
+        if answer.kind == ERROR:
+            self._plan.failed(task.batch_index, task.worker)
+            return answer
+        self._meter.count(asked_at, task.worker, answer.nbytes)
+        if answer.seconds > self._meter.slow_s:
+            indices = None if self._settings.is_iterable else task.indices
+            self._meter.note_slow(answer.seconds, task.batch_index, task.worker, indices)
         # Last, because a state that is saved before this must still have the batch to come.
         self._plan.delivered(task.batch_index, task.worker, answer.snapshot)
         return answer

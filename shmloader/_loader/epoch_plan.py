@@ -91,7 +91,10 @@ class EpochPlan:
         return iter(())
 
     def delivered(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
-        """The loop got this batch, or its error."""
+        """The loop got this batch."""
+
+    def failed(self, batch_index: int, lane: int) -> None:
+        """The loop got an exception in this batch's place."""
 
     def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
         """The loop has had all of this lane's batches."""

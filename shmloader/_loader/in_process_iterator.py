@@ -61,12 +61,14 @@ class InProcessIterator(LoaderIterator):
         try:
             param, loading_at = plan.param(batch_index), perf_counter()
             kind, batch, snapshot = self._runner.run(batch_index, indices, param)
+            if self._pin_memory:
+                batch = torch_private.pin(batch, self._pin_memory_device)
         except StopIteration as error:
             warn_of_stop_iteration(self._runner.explain(error, indices))
             plan.finish()
             raise
         except Exception:
-            plan.delivered(batch_index, 0, None)
+            plan.failed(batch_index, 0)
             raise
         snapshot = snapshot and copy.deepcopy(snapshot)
         if kind == END:
@@ -74,10 +76,8 @@ class InProcessIterator(LoaderIterator):
             plan.finish()
             raise StopIteration
         self._record(asked_at, loading_at, batch_index, indices, batch)
-        try:
-            return torch_private.pin(batch, self._pin_memory_device) if self._pin_memory else batch
-        finally:
-            plan.delivered(batch_index, 0, snapshot)
+        plan.delivered(batch_index, 0, snapshot)
+        return batch
 
     def _record(
         self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any

@@ -20,7 +20,7 @@ from typing import Any
 from shmloader._base import cgroups, native, torch_private
 from shmloader._transport import BEGIN, FETCH, REPLAY, Job, RingStore, Start, Task, codec
 
-from . import job_pickling, signals, worker_process
+from . import job_pickling, open_files, signals, worker_process
 from .mailbox import Mailbox
 from .worker_main import Boot
 from .worker_process import WorkerProcess
@@ -96,6 +96,7 @@ class ProcessPool:
         cgroup_limits = cgroups.memory_limits()
         native.watch_cgroups(*cgroup_limits)
         forks = self._context.get_start_method() == "fork"
+        files = open_files.find() if forks else None
         try:
             with (
                 contextlib.nullcontext(self._job) if forks else job_pickling.ship(self._job) as job
@@ -103,7 +104,9 @@ class ProcessPool:
                 for worker_id in worker_ids:
                     if self.is_stopping:
                         raise RuntimeError("This DataLoader was closed while its workers started.")
-                    boot = functools.partial(Boot, worker_id, base_seed, self.pid, cgroup_limits)
+                    boot = functools.partial(
+                        Boot, worker_id, base_seed, self.pid, cgroup_limits, files
+                    )
                     with signals.interrupt_deferred():
                         worker = self._connect()
                         self.workers[worker_id : worker_id + 1] = [worker]

@@ -31,11 +31,11 @@ class Boot:
     base_seed: int
     consumer_pid: int
     cgroup_limits: list[tuple[int, str, str]]
+    files: list[open_files.OpenFile] | None  # Those that it inherits, if the consumer knows them.
     link: Descriptor
     ring: Descriptor
     bell: Descriptor
     stack: Descriptor
-    file_offsets: dict[int, int] | None  # None if the worker is no fork.
 
 
 def main(boot: Boot, job: Job | Shipment) -> None:
@@ -70,8 +70,7 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
     signal.set_wakeup_fd(-1)
     port = native.WorkerPort(boot.link.fd, boot.ring.fd, boot.bell.fd, boot.consumer_pid)
     signals.protect_worker(port.handle_signal)
-    if boot.file_offsets is not None:
-        open_files.reopen(boot.file_offsets)
+    open_files.reopen(open_files.find() if boot.files is None else boot.files)
     native.watch_cgroups(*boot.cgroup_limits)
     faulthandler.enable(boot.stack.fd)
     faulthandler.register(signals.STACK, boot.stack.fd, chain=True)

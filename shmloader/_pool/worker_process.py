@@ -25,7 +25,7 @@ import psutil
 from shmloader._base import native
 from shmloader._transport import Descriptor, Job, WorkerDiedError
 
-from . import open_files, signals, worker_main
+from . import signals, worker_main
 from .job_pickling import Shipment
 
 # How long workers that are asked to stop have to finish their samples. Stock gives as long.
@@ -119,10 +119,7 @@ class WorkerProcess:
         method = context.get_start_method()
         with self._for_child, signals.blocked_for_child(method):
             ring = self._until_started(os.dup(self.ring.fileno()))
-            # A fork server has read the script's files too, but does not move in them.
-            offsets = open_files.read_offsets() if method == "fork" else {}
-            descriptors = self._link, ring, self._bell, self._stack
-            arguments = boot(*descriptors, None if method == "spawn" else offsets), job
+            arguments = boot(self._link, ring, self._bell, self._stack), job
             process = context.Process(target=worker_main.main, args=arguments, daemon=True)
             name = process.name
             if method != "fork":

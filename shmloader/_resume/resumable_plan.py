@@ -58,6 +58,7 @@ class ResumablePlan(EpochPlan):
         # Until the loop takes something from this epoch, another iter() starts from the same state.
         self.unused_state = loaded_state
         self.finished = False
+        self._failures: list[tuple[int, int]] = []
 
     def open(
         self, loader: DataLoader[Any], indices: Iterator[Any], base_seed: int, rank: int
@@ -108,7 +109,16 @@ class ResumablePlan(EpochPlan):
             batch_index = count * self._lanes + lane
             yield batch_index, self._blank_task, self.param(batch_index)
 
+    def failed(self, batch_index: int, lane: int) -> None:
+        """It counts once the loop has gone on, for it may be a signal handler's call to save."""
+        self._failures.append((batch_index, lane))
+
     def delivered(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
+        while self._failures:
+            self._count(*self._failures.pop(0), None)
+        self._count(batch_index, lane, snapshot)
+
+    def _count(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
         record, snapshots = dict(self._place[0]), self._place[1]
         position = batch_index - self._skipped
         if snapshot is not None:
@@ -129,6 +139,7 @@ class ResumablePlan(EpochPlan):
             self.run.marks.pop(position, None)
 
     def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
+        self._failures = [failure for failure in self._failures if failure[1] != lane]
         record, snapshots = self._place
         self._place = (
             {**record, "covered": _with(record["covered"], lane, record["counts"][lane])},

@@ -7,8 +7,8 @@ once other loaders have run since.
 
 from __future__ import annotations
 
+import functools
 import os
-import threading
 import weakref
 
 from shmloader._base import AVAILABLE, native
@@ -16,10 +16,13 @@ from shmloader._base import AVAILABLE, native
 # All idle loaders together keep at most this many times the memory of the largest.
 _IDLE_SHARE = 1.25
 
-# Guards every store. It is reentrant, because a finalizer may run at any point.
-_lock = threading.RLock()
-# The stores that have rings, as an ordered set: the one that ran last is last.
-_stores: weakref.WeakKeyDictionary[RingStore, None] = weakref.WeakKeyDictionary()
+# The stores that have run, by id: the one that ran last is last. Threads, finalizers and signal
+# handlers all come here, so there is no lock. A ring belongs to whoever pops it from `_idle`.
+_stores: dict[int, weakref.ref[RingStore]] = {}
+
+
+def _latest_first() -> list[RingStore]:
+    return [store for each in reversed(list(_stores.values())) if (store := each()) is not None]
 
 
 class RingStore:
@@ -36,45 +39,39 @@ class RingStore:
         self._last_spare_bytes: int | None = None  # At the end of its last epoch.
 
     def take(self, initial_bytes: int) -> native.Ring:
-        with _lock:
-            for store in (self, *reversed(list(_stores))):
-                for ring, size in reversed(list(store._idle.items())):
-                    if size == initial_bytes and store._idle.pop(ring, None) is not None:
-                        self._lent[ring] = size
-                        return ring
-            ring = native.Ring(initial_bytes)
-            self._lent[ring] = initial_bytes
-            return ring
+        for store in (self, *_latest_first()):
+            for ring, size in reversed(store._idle.copy().items()):
+                if size == initial_bytes and store._idle.pop(ring, None) is not None:
+                    self._lent[ring] = size
+                    return ring
+        self._lent[ring := native.Ring(initial_bytes)] = initial_bytes
+        return ring
 
     def give_back(self, ring: native.Ring, reusable: bool) -> None:
-        with _lock:
-            size = self._lent.pop(ring)
-            if reusable and not self._retired:
-                self._idle[ring] = size
-            else:
-                ring.close()
+        size = self._lent.pop(ring)
+        if reusable and not self._retired:
+            self._idle[ring] = size
+        else:
+            ring.close()
 
     def begin_epoch(self) -> None:
-        with _lock:
-            self._is_resting = False
-            self._batches_seen = -1
-            self._review_others(self._last_spare_bytes)
+        self._is_resting, self._batches_seen = False, -1
+        self._review_others(self._last_spare_bytes)
 
     def rest(self, num_workers: int) -> None:
         """The epoch is over."""
-        with _lock:
-            for ring in list(self._idle)[:-num_workers]:  # Overlapping iterators had these.
-                self._close_idle(ring)
-            self._is_resting = len(self._lent) <= num_workers
-            if self._idle or self._lent:
-                self._last_spare_bytes = self._spare_bytes()
-                self._review_others(self._last_spare_bytes)
+        for ring in list(self._idle)[:-num_workers]:  # Overlapping iterators had these.
+            self._close_idle(ring)
+        self._is_resting = len(self._lent) <= num_workers
+        if self._idle or self._lent:
+            self._last_spare_bytes = self._spare_bytes()
+            self._review_others(self._last_spare_bytes)
 
     def _review_others(self, own_bytes: int | None) -> None:
         """Idle loaders keep what fits beside this one. Unless known, it is as large as they."""
-        _stores.pop(self, None)
-        idle = {s: s._spare_bytes() for s in reversed(list(_stores)) if s._has_been_idle()}
-        _stores[self] = None
+        _stores.pop(key := id(self), None)
+        idle = {store: store._spare_bytes() for store in _latest_first() if store._has_been_idle()}
+        _stores[key] = weakref.ref(self, functools.partial(_stores.pop, key))
         largest = max(idle.values(), default=0)
         own_bytes = largest if own_bytes is None else own_bytes
         room = _IDLE_SHARE * max(largest, own_bytes) - own_bytes
@@ -109,20 +106,13 @@ class RingStore:
         self.close()
 
     def close(self) -> None:
-        with _lock:
-            for ring in list(self._idle):
-                self._close_idle(ring)
+        for ring in list(self._idle):
+            self._close_idle(ring)
 
     def _close_idle(self, ring: native.Ring) -> None:
         if self._idle.pop(ring, None) is not None:
             ring.close()
 
 
-def _forget_parents_stores() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _stores.clear()
-
-
 if AVAILABLE:
-    os.register_at_fork(after_in_child=_forget_parents_stores)
+    os.register_at_fork(after_in_child=_stores.clear)

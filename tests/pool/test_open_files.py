@@ -5,6 +5,7 @@ import os
 import tarfile
 import time
 import zipfile
+from fcntl import flock
 
 import numpy as np
 import pytest
@@ -123,7 +124,7 @@ def test_a_worker_shares_the_lock_that_its_parent_holds(path, kind):
         read = reader_of(file)
 
         def lock_and_read(index):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            (fcntl.flock if index % 2 else flock)(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return read(index)
 
         assert load(lock_and_read) == list(map(record, range(COUNT)))
@@ -143,3 +144,9 @@ def test_the_parents_record_lock_survives(path):
     with open(path, "rb") as file:
         fcntl.lockf(file, fcntl.LOCK_SH)
         assert load(can_lock, 3) == [False] * 3
+
+
+def test_workers_may_all_lock_a_file_that_they_inherit(path):
+    with open(path, "rb") as file:
+        got = load(reader_of(file), worker_init_fn=lambda _: fcntl.flock(file, fcntl.LOCK_EX))
+    assert got == list(map(record, range(COUNT)))

@@ -387,3 +387,23 @@ def test_many_loaders_leave_nothing_behind(transport):
         use()
     assert (descriptors(), shared_file_bytes(), threading.active_count()) == before
     assert mappings() <= mapped + 10
+
+
+def test_a_handler_may_close_a_loader_that_another_thread_iterates(tmp_path):
+    source = """
+        import contextlib, threading
+        own, other = (DataLoader(range(4), num_workers=1) for _ in range(2))
+        def iterate(loader):
+            for _ in range(60):
+                with contextlib.suppress(RuntimeError):
+                    list(loader)
+        def close(*_):
+            other.close()
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+        (thread := threading.Thread(target=iterate, args=(other,))).start()
+        signal.signal(signal.SIGALRM, close)
+        close(), iterate(own)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN), thread.join()
+        print(psutil.Process().children())
+    """
+    assert run(script(tmp_path, source)).stdout == "[]\n"

@@ -386,3 +386,31 @@ def test_a_state_from_any_instruction_resumes_at_one_end_of_that_call(kind, work
         twin.load_state_dict(json.loads(text))
         rest = str(list(itertools.islice(steps(twin, 9), 6)))
         assert rest in (str(want[done : done + 6]), str(want[done + 1 : done + 7]))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Computed, Counting])
+def test_an_exception_that_leads_to_a_save_loses_no_batch(kind, workers):
+    """A handler for SIGTERM may raise, wherever the loader is."""
+    loader = StatefulDataLoader(kind(6, lambda i: 1 // (i - 2) and i), None, num_workers=workers)
+    got = []
+    with pytest.raises(ZeroDivisionError):
+        got.extend(loader)
+    twin = StatefulDataLoader(kind(6, identity), None, num_workers=workers)
+    twin.load_state_dict(loader.state_dict())
+    assert got + list(twin) == list(range(6))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_that_the_loop_went_past_is_not_met_again(workers):
+    def make():
+        return StatefulDataLoader(
+            Computed(6, lambda i: 1 // (i - 1) and i), None, num_workers=workers
+        )
+
+    batches = iter(loader := make())
+    with pytest.raises(ZeroDivisionError):
+        list(batches)
+    assert next(batches) == 2
+    (twin := make()).load_state_dict(loader.state_dict())
+    assert len(list(twin)) == 3

@@ -5,14 +5,12 @@ import gc
 import itertools
 import multiprocessing
 import os
-import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from shmloader import DataLoader, _rings
+from shmloader import DataLoader
 from support.datasets import Computed, Sharded, filled, is_filled
 from support.processes import run, script
 from support.shims import preloading
@@ -101,21 +99,6 @@ def test_a_child_that_runs_its_exit_handlers_leaves_its_parents_workers(tmp_path
     """
     result = run(script(tmp_path, source))
     assert (result.stdout, result.stderr) == ("0 97\n", "")
-
-
-def test_a_child_can_load_though_another_thread_was_lending_a_ring_at_the_fork():
-    def load():
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(30)
-        assert epoch_is_right(DataLoader(Computed(80, filled), 2, num_workers=2))
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(_rings._lock.acquire).result()
-        try:
-            child = fork(load)
-        finally:
-            thread.submit(_rings._lock.release).result()
-    assert succeeds(child)
 
 
 def test_parent_and_child_both_iterate_a_used_loader(loader):
@@ -281,16 +264,16 @@ def test_a_data_limit_loses_no_batch_and_leaves_the_program_its_room(tmp_path):
         torch.set_num_threads(1)
         loader = DataLoader(Computed(6400, filled), 16, num_workers=2)
         kept = list(loader)
-        room = psutil.Process().memory_info().data + (100 << 20)
+        room = psutil.Process().memory_info().data + (300 << 20)
         resource.setrlimit(resource.RLIMIT_DATA, (room, room))
-        print(len(list(DataLoader(range(4), num_workers=2))), len(bytearray(50 << 20)) >> 20)
+        print(len(list(DataLoader(range(4), num_workers=2))), len(bytearray(200 << 20)) >> 20)
         del kept[200:]
         for batch in loader:
             pass
         loader.close()
         print(sum(is_filled(batch, n, 16) for n, batch in enumerate(kept)))
     """
-    assert run(script(tmp_path, source)).stdout == "4 50\n200\n"
+    assert run(script(tmp_path, source)).stdout == "4 200\n200\n"
 
 
 def test_a_datasets_child_keeps_its_batch_after_the_worker_is_gone(tmp_path):
@@ -322,3 +305,18 @@ def test_a_loader_with_live_persistent_workers_can_be_read_in_another_loaders_wo
         outer = Computed(4, lambda _: (sorted(inner), get_worker_info().num_workers))
         assert list(DataLoader(outer, None, num_workers=2)) == [[want, 2]] * 4
         assert sorted(inner) == want == list(range(100, 109))
+
+
+def test_memory_returns_when_the_users_own_child_exits_though_no_loader_runs(tmp_path):
+    source = """
+        loader = DataLoader(Computed(6400, filled), 16, num_workers=2)
+        kept = list(loader)
+        count = lambda: sum(is_filled(batch, n, 16) for n, batch in enumerate(kept))
+        resident = count() and psutil.Process().memory_info().rss
+        with multiprocessing.Pool(1):
+            assert count() == 400
+            assert eventually(lambda: psutil.Process().memory_info().rss < resident + (50 << 20))
+            del kept
+        assert eventually(lambda: shared_file_bytes() < 50 << 20)
+    """
+    run(script(tmp_path, source))

@@ -70,3 +70,11 @@ def test_a_ring_shrinks_after_a_spike(later_floats):
     with DataLoader(Computed(80, load), None, num_workers=2, persistent_workers=True) as loader:
         assert [batch[-1].item() for batch in loader] == list(range(80))
         assert shared_file_bytes() - before < 16 << 20
+
+
+def test_large_tasks_count_towards_an_idle_loaders_memory():
+    options = {"sampler": [torch.arange(1 << 20)] * 8, "num_workers": 1, "persistent_workers": True}
+    loaders = [DataLoader(Computed(0, len), None, **options) for _ in range(4)]
+    before = shared_file_bytes()
+    assert [list(loader) for loader in loaders] == [[1 << 20] * 8] * 4
+    assert shared_file_bytes() - before < 4 * (8 << 20)

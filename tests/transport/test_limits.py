@@ -169,3 +169,13 @@ def test_only_a_batch_that_cannot_fit_is_a_memory_error(tmp_path, sizes):
         print([len(batch) >> 20 for batch in batches] == list({sizes}))
     """
     assert run(script(tmp_path, source)).stdout == "True\n"
+
+
+def test_kept_labels_do_not_hold_the_address_space_of_dropped_images(tmp_path):
+    source = """
+    dataset = Computed(80, lambda index: (torch.ones(1 << 20), filled(index)))
+    loader = DataLoader(dataset, num_workers=1)
+    labels = [label for _, label in list(loader)]
+    print(len(labels), len(bytearray(350 << 20)) >> 20)
+    """
+    assert run(script(tmp_path, LIMIT_ADDRESS_SPACE + source)).stdout == "80 350\n"
