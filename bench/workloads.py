@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset, random_split
 
 
 class Cycled(Dataset[Any]):
     def __init__(self, samples: Sequence[Any], load: Callable[[Any], Any] | None = None) -> None:
         self.samples = samples
         self.load = load
+
+    def __len__(self) -> int:
+        return len(self.samples)
 
     def __getitem__(self, index: int) -> Any:
         sample = self.samples[index % len(self.samples)]
@@ -29,15 +32,16 @@ class Workload:
     name: str
     make: Callable[[np.random.Generator], Dataset[Any]]
     batch_sizes: Sequence[int]  # Cycled.
-    batches: int  # Enough for stock to take a second or two.
+    batches: int  # For the checksum and the memory. A timed run goes on for as long as it needs.
     target: float  # Times stock's throughput.
     collate_fn: Callable[[list[Any]], Any] | None = None
+    over_peers: float = 1.25  # The target, in times the fastest peer's throughput.
 
     def dataset(self) -> Dataset[Any]:
         return self.make(np.random.default_rng(0))
 
     def index_batches(self, dataset: Dataset[Any], count: int) -> list[list[int]]:
-        size = len(dataset.samples if isinstance(dataset, Cycled) else dataset)
+        size = len(dataset)
         batches, start = [], 0
         for number in range(count):
             end = start + self.batch_sizes[number % len(self.batch_sizes)]
@@ -143,16 +147,51 @@ def _rows(rng: np.random.Generator) -> Cycled:
 
 
 WORKLOADS = (
-    Workload("images-f32", _images(256, np.float32), [64], 100, 10),
-    Workload("images-u8", _images(1024, np.uint8), [64], 250, 10),
-    Workload("records-torch", _records, [32], 150, 6, stack_tensors),
-    Workload("records-numpy", _records, [32], 100, 15, stack_arrays),
-    Workload("tokens", _tokens, [32], 1500, 7),
-    Workload("detection", _detection, [32], 120, 60, _two_lists),
-    Workload("jpeg", _jpegs, [64], 40, 1.2),
+    Workload("images-f32", _images(256, np.float32), [64], 40, 10),
+    Workload("images-u8", _images(1024, np.uint8), [64], 80, 10),
+    Workload("records-torch", _records, [32], 60, 7, stack_tensors, over_peers=1.5),
+    Workload("records-numpy", _records, [32], 40, 15, stack_arrays),
+    Workload("tokens", _tokens, [32], 500, 15),
+    Workload("detection", _detection, [32], 40, 60, _two_lists),
+    Workload("jpeg", _jpegs, [64], 24, 1.2, over_peers=1),
     Workload(
-        "varying-size", _images(1024, np.uint8), [8 + n * 37 % 113 for n in range(113)], 250, 5
+        "varying-size", _images(1024, np.uint8), [8 + n * 37 % 113 for n in range(113)], 120, 5
     ),
-    Workload("padded", _utterances, [32], 200, 5, _pad),
-    Workload("wide-rows", _rows, [64], 150, 5),
+    Workload("padded", _utterances, [32], 80, 8, _pad, over_peers=1.5),
+    Workload("wide-rows", _rows, [64], 50, 5),
+)
+
+
+def _table(rng: np.random.Generator) -> TensorDataset:
+    features, target = rng.random((200_000, 28), np.float32), rng.random(200_000, np.float32)
+    return TensorDataset(torch.tensor(features), torch.tensor(target))
+
+
+def _split_table(rng: np.random.Generator) -> Dataset[Any]:
+    return random_split(_table(rng), [0.9, 0.1], torch.Generator().manual_seed(0))[0]
+
+
+def digits(rng: np.random.Generator) -> TensorDataset:
+    images = rng.random((60_000, 1, 28, 28), np.float32)
+    return TensorDataset(torch.tensor(images), torch.tensor(rng.integers(10, size=60_000)))
+
+
+def _plain_values(rng: np.random.Generator) -> Cycled:
+    return Cycled([(number, float(rng.random()), f"name {number}") for number in range(4096)])
+
+
+def _small_tensors(rng: np.random.Generator) -> Cycled:
+    return Cycled([(torch.tensor(rng.random(16, np.float32)), n) for n in range(4096)])
+
+
+# These are shuffled by the loader itself, and have no workers.
+IN_PROCESS = (
+    Workload("table", _table, [1024], 40, 25),
+    Workload("table, split", _split_table, [1024], 40, 25),
+    Workload("tokens", _tokens, [32], 200, 8),
+    Workload("digits", digits, [128], 200, 5),
+    Workload("images-f32", _images(1024, np.float32), [64], 20, 3),
+    Workload("wide-rows", _rows, [64], 50, 3),
+    Workload("plain-values", _plain_values, [8], 200, 0.95),
+    Workload("small-tensors", _small_tensors, [64], 200, 0.95),
 )

@@ -57,6 +57,7 @@ class Ring::SpanLease final : public Lease {
 };
 
 Ring::Ring(SharedFile file) : file_(std::move(file)) {
+  ForkLock::mutex();  // First, so that its handlers come before ours in a child.
   static const int registered =
       pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
   if (registered != 0) throw std::bad_alloc();
@@ -77,7 +78,7 @@ Ring::~Ring() {
 }
 
 void Ring::before_fork() {
-  ForkLock::mutex().lock();
+  ForkLock::mutex().lock();  // Its own handler comes later, and the rings must not change between.
   // Detaching may drop the last reference to that ring, and so change the set.
   for (auto it = all_rings.begin(); it != all_rings.end();) (*it++)->share_with_child();
 }
@@ -91,7 +92,6 @@ void Ring::after_fork_in_parent() {
 }
 
 void Ring::after_fork_in_child() {
-  new (&ForkLock::mutex()) std::recursive_mutex;  // Its owner was a thread of the parent.
   is_tidying = false;
   while (Mapping::free_some_parked()) {
   }

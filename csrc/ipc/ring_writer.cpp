@@ -82,6 +82,7 @@ bool RingWriter::grow(uint64_t size) {
   uint64_t wanted = address_space_is_limited()
                         ? std::max({size, total / 8, 2 * kMiB})
                         : std::max({size + std::min(7 * size, 512 * kMiB), total / 2, 64 * kMiB});
+  if (address_space_is_limited()) drop_views();  // They are full of what the loop has kept.
   for (;; wanted = std::max(size, wanted / 2)) {
     try {
       if (add_segment(wanted)) break;

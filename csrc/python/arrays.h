@@ -17,13 +17,14 @@ bool is_plain(PyObject* object);
 Leaf describe(PyObject* array);
 // 'b', 'i', 'u', 'f' or 'c'.
 char kind_of(PyObject* array);
+// NumPy's number for the dtype of a Python bool ('b'), int ('i') or float ('f').
+int64_t dtype_for_number(char kind);
+// Whether it is a NumPy scalar of a signed or unsigned integer type.
+bool is_integer(PyObject* object);
 py::Ref make(const Leaf& leaf, LeaseRef lease);
 
-// Returns function(argument). While it runs, this thread's large new arrays are allocated in the
-// worker's ring, so that those in the result need no copy.
-py::Ref call_allocating_in_ring(PyObject* function, PyObject* argument);
-// A batch that took nothing from where NumPy put it suspends the above for a while. Its arrays were
-// temporaries, and those are faster on the heap, which reuses one block that is in the cache.
-void note_batch(bool sent_in_place);
+// Returns function(argument). While it runs, this thread's new arrays take their memory from
+// `loans`.
+py::Ref call_borrowing(PyObject* function, PyObject* argument);
 
 }  // namespace shmloader::arrays

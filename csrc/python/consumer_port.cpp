@@ -70,7 +70,7 @@ struct Parcel {
     if (failure) std::rethrow_exception(failure);
     const std::unique_ptr<Unpacked> taken = std::move(unpacked);
     if (!taken) throw std::logic_error("this parcel has been opened");
-    return objects::decode(*taken);
+    return objects::decode(std::move(*taken));
   }
 
   long long payload_bytes() const {

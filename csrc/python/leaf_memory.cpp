@@ -38,15 +38,4 @@ void add_memory_class(PyObject* module) {
 
 py::Ref memory_object(LeaseRef lease) { return py::Class<Memory>::create(std::move(lease)); }
 
-std::shared_ptr<RingWriter>& worker_ring() {
-  static auto& ring = *new std::shared_ptr<RingWriter>;
-  return ring;
-}
-
-LeaseRef allocate_leaf(uint64_t size) {
-  LeaseRef lease;
-  if (size >= small_leaf_limit() && worker_ring()) lease = worker_ring()->allocate(size);
-  return lease ? lease : lease_from_heap(size);
-}
-
 }  // namespace shmloader

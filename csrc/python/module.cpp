@@ -3,9 +3,11 @@
 // Python.h comes first.
 #include "memory/headroom.h"
 #include "python/arrays.h"
+#include "python/batches.h"
 #include "python/leaf_memory.h"
 #include "python/objects.h"
 #include "python/ports.h"
+#include "torch/allocator.h"
 #include "torch/tensors.h"
 
 namespace shmloader {
@@ -49,21 +51,52 @@ py::Ref empty_bytes(PyObject* arguments) {
   py::parse(arguments, "K", &size);
   LeaseRef lease;
   py::without_gil([&] { lease = allocate_leaf(size); });
-  const Leaf leaf = tensors::byte_leaf(lease->data(), size);
+  Leaf leaf = tensors::byte_leaf(lease->data(), size);
   return py::Ref::borrow(PyList_GetItem(tensors::make({{&leaf, lease}}).get(), 0));
 }
 
-py::Ref stack(PyObject* arguments) {
-  PyObject* samples;
-  int arrays_stay_arrays;
-  py::parse(arguments, "Op", &samples, &arrays_stay_arrays);
-  return objects::stack(samples, arrays_stay_arrays);
+py::Ref collate_samples(PyObject* arguments) {
+  PyObject *samples, *fallback;
+  int as_arrays;
+  py::parse(arguments, "pOO", &as_arrays, &fallback, &samples);
+  return collate(samples, as_arrays, fallback);
 }
 
-py::Ref call_allocating_in_ring(PyObject* arguments) {
-  PyObject *function, *argument;
-  py::parse(arguments, "OO", &function, &argument);
-  return arrays::call_allocating_in_ring(function, argument);
+// Lends to what it calls: a worker's ring, or blocks that it recycles.
+struct Lender {
+  explicit Lender(PyObject* arguments) {
+    int from_ring;
+    py::parse(arguments, "p", &from_ring);
+    if (!from_ring) recycler = std::make_shared<Recycler>();
+  }
+  ~Lender() { rest(nullptr); }
+
+  py::Ref call(PyObject* arguments) {
+    PyObject *function, *argument;
+    py::parse(arguments, "OO", &function, &argument);
+    const loans::Scope scope(recycler.get());
+    return arrays::call_borrowing(function, argument);
+  }
+
+  py::Ref gather_rows(PyObject* arguments) {
+    PyObject *dataset, *indices, *describe;
+    int as_arrays;
+    py::parse(arguments, "OOpO", &dataset, &indices, &as_arrays, &describe);
+    const loans::Scope scope(recycler.get());
+    return gather(dataset, indices, as_arrays, describe);
+  }
+
+  py::Ref rest(PyObject*) {
+    if (recycler) recycler->clear();
+    return py::none();
+  }
+
+  std::shared_ptr<Recycler> recycler;
+};
+
+py::Ref let_torch_borrow(PyObject*) {
+  tensors::let_allocator_borrow();
+  return py::none();
 }
 
 py::Ref bind_codec(PyObject* arguments) {
@@ -76,20 +109,19 @@ py::Ref unpack(PyObject* message) {
 }
 
 py::Ref create_module() {
-  static PyMethodDef functions[] = {
-      py::function<bind_torch>("bind_torch"),
-      py::function<transport>("transport"),
-      py::function<watch_cgroups>("watch_cgroups"),
-      py::function<create_file>("create_file"),
-      py::function<empty_bytes>("empty_bytes"),
-      py::function<stack>("stack"),
-      py::function<call_allocating_in_ring>("call_allocating_in_ring"),
-      py::function<bind_codec>("bind_codec"),
-      py::function<objects::pack_into_bytes, METH_O>("pack"),
-      py::function<unpack, METH_O>("unpack"),
-      py::function<objects::leaf_at, METH_O>("leaf_at"),
-      py::function<wait_for_result>("wait_for_result"),
-      {}};
+  static PyMethodDef functions[] = {py::function<bind_torch>("bind_torch"),
+                                    py::function<transport>("transport"),
+                                    py::function<watch_cgroups>("watch_cgroups"),
+                                    py::function<create_file>("create_file"),
+                                    py::function<empty_bytes>("empty_bytes"),
+                                    py::function<collate_samples>("collate"),
+                                    py::function<let_torch_borrow>("let_torch_borrow"),
+                                    py::function<bind_codec>("bind_codec"),
+                                    py::function<objects::pack_into_bytes, METH_O>("pack"),
+                                    py::function<unpack, METH_O>("unpack"),
+                                    py::function<objects::leaf_at, METH_O>("leaf_at"),
+                                    py::function<wait_for_result>("wait_for_result"),
+                                    {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                                    "shmloader._C",
                                    nullptr,
@@ -101,6 +133,12 @@ py::Ref create_module() {
                                    nullptr};
   arrays::import_numpy();
   py::Ref module(PyModule_Create(&definition));
+  using Lending = py::Class<Lender>;
+  static PyMethodDef lender_methods[] = {Lending::method<&Lender::call>("call"),
+                                         Lending::method<&Lender::gather_rows>("gather"),
+                                         Lending::method<&Lender::rest>("rest"),
+                                         {}};
+  Lending::add_to(module.get(), "shmloader._C.Lender", lender_methods);
   add_memory_class(module.get());
   objects::add_collector_class(module.get());
   add_consumer_classes(module.get());

@@ -105,33 +105,6 @@ struct Collected {
   std::vector<Leaf> leaves;
 };
 
-// The samples as leaves, or none if they are not all plain tensors or all plain arrays.
-std::vector<tensors::Inspected> describe_samples(PyObject* tuple) {
-  std::vector<tensors::Inspected> samples;
-  const Py_ssize_t count = PyTuple_Size(tuple);
-  const auto all = [&](bool (*test)(PyObject*)) {
-    for (Py_ssize_t i = 0; i < count; ++i) {
-      if (!test(PyTuple_GetItem(tuple, i))) return false;
-    }
-    return count > 0;
-  };
-  if (all(arrays::is_plain)) {
-    samples.reserve(static_cast<size_t>(count));
-    for (Py_ssize_t i = 0; i < count; ++i) {
-      samples.push_back({arrays::describe(PyTuple_GetItem(tuple, i)), nullptr});
-    }
-  } else if (all(tensors::is_bare) && tensors::is_plain(PyTuple_GetItem(tuple, 0))) {
-    // torch's dispatcher vets the other samples: it resolves lazy bits and refuses other layouts.
-    try {
-      samples = tensors::inspect(tuple);
-    } catch (const py::Error&) {
-      if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) throw;
-      PyErr_Clear();
-    }
-  }
-  return samples;
-}
-
 }  // namespace
 
 void bind(PyObject* arguments) {
@@ -154,9 +127,12 @@ Packed pack_into_ring(PyObject* collector, RingWriter& ring) {
   for (size_t i = 0; i < collected.leaves.size(); ++i) {
     if (packer.holds(i)) collected.drop(i);
   }
+  std::vector<const char*> addresses;
+  for (const Leaf& leaf : collected.leaves) addresses.push_back(leaf.data);
+  loans::note_sent(std::move(addresses));
   std::string message;
   py::without_gil([&] { message = packer.pack(); });
-  return {std::move(message), packer.overflowed(), packer.sent_in_place()};
+  return {std::move(message), packer.overflowed()};
 }
 
 py::Ref pack_into_bytes(PyObject* object) {
@@ -175,8 +151,8 @@ py::Ref leaf_at(PyObject* position) {
   return py::Ref(PyObject_GetItem(decoding, position));
 }
 
-py::Ref decode(const Unpacked& unpacked) {
-  const std::vector<Leaf>& leaves = unpacked.leaves;
+py::Ref decode(Unpacked&& unpacked) {
+  std::vector<Leaf>& leaves = unpacked.leaves;
   const auto storage_of = [&](size_t i) -> const Unpacked::Storage& {
     return unpacked.storages[unpacked.placements[i].block];
   };
@@ -220,43 +196,6 @@ py::Ref decode(const Unpacked& unpacked) {
   const Scoped scope(decoding, list.get());
   PyObject* pickle = PyList_GetItem(list.get(), static_cast<Py_ssize_t>(leaves.size()) - 1);
   return py::Ref(PyObject_CallFunctionObjArgs(python.loads, pickle, nullptr));
-}
-
-py::Ref stack(PyObject* sequence, bool arrays_stay_arrays) {
-  const py::Ref tuple(PySequence_Tuple(sequence));  // Keeps the samples while we have no GIL.
-  const std::vector<tensors::Inspected> samples = describe_samples(tuple.get());
-  if (samples.empty()) return py::none();
-  const Leaf& first = samples.front().leaf;
-  const uint64_t row_bytes = first.element_count() * static_cast<uint64_t>(first.item_size);
-  const auto fits = [&](const tensors::Inspected& sample) {
-    const Leaf& leaf = sample.leaf;
-    return leaf.dtype == first.dtype && leaf.sizes == first.sizes && leaf.is_c_contiguous();
-  };
-  if (row_bytes == 0 || !std::all_of(samples.begin(), samples.end(), fits)) return py::none();
-
-  Leaf stacked = first;
-  if (first.kind == Leaf::kArray && !arrays_stay_arrays) {
-    stacked.kind = Leaf::kTensor;
-    stacked.dtype =
-        tensors::dtype_for(arrays::kind_of(PyTuple_GetItem(tuple.get(), 0)), first.item_size);
-    if (stacked.dtype < 0) return py::none();
-  }
-  stacked.sizes.insert(stacked.sizes.begin(), static_cast<int64_t>(samples.size()));
-  stacked.strides = c_strides(stacked.sizes, stacked.item_size);
-
-  LeaseRef lease;
-  py::without_gil([&] {
-    const uint64_t total = row_bytes * samples.size();
-    lease = allocate_leaf(total);
-    char* row = lease->data();
-    for (const auto& sample : samples) {
-      copy_bytes(row, sample.leaf.data, row_bytes, total);
-      row += row_bytes;
-    }
-  });
-  stacked.data = lease->data();
-  if (stacked.kind == Leaf::kArray) return arrays::make(stacked, std::move(lease));
-  return py::Ref::borrow(PyList_GetItem(tensors::make({{&stacked, lease}}).get(), 0));
 }
 
 }  // namespace shmloader::objects

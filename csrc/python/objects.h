@@ -1,4 +1,4 @@
-// Between Python objects and leaves of every kind: collect, pack, rebuild and stack.
+// Between Python objects and leaves of every kind: collect, pack and rebuild.
 #pragma once
 
 #include "python/pyapi.h"
@@ -18,7 +18,6 @@ void add_collector_class(PyObject* module);
 struct Packed {
   std::string message;
   bool overflowed;
-  bool sent_in_place;
 };
 
 // These pack the leaves that `collector` gathered, then the pickle, and leave the collector empty.
@@ -27,12 +26,8 @@ Packed pack_into_ring(PyObject* collector, RingWriter& ring);
 py::Ref pack_into_bytes(PyObject* collector);
 
 // Unpickles a message's last leaf, with the others in their places.
-py::Ref decode(const Unpacked& unpacked);
+py::Ref decode(Unpacked&& unpacked);
 // What the pickle calls for each of those.
 py::Ref leaf_at(PyObject* position);
-
-// Stacks contiguous samples of one shape and dtype into a new leaf; None for any other samples.
-// Tensors give a tensor, and arrays give a tensor or an array.
-py::Ref stack(PyObject* samples, bool arrays_stay_arrays);
 
 }  // namespace shmloader::objects

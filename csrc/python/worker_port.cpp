@@ -1,6 +1,5 @@
 #include "python/ports.h"
 // Python.h comes first.
-#include "python/arrays.h"
 #include "python/leaf_memory.h"
 #include "python/objects.h"
 #include "worker/lifeline.h"
@@ -58,7 +57,6 @@ class WorkerPort {
     py::parse(arguments, "LLOdd", &header.kind, &header.id, &collector, &fetch_s, &collate_s);
     if (!is_worker()) return py::boolean(false);
     const objects::Packed packed = objects::pack_into_ring(collector, *worker_ring());
-    arrays::note_batch(packed.sent_in_place);
     header.busy_s = monotonic_seconds() - busy_since_;
     Status& status = link_->status();
     add(status.fetch_s, fetch_s);

@@ -75,20 +75,42 @@ Dims element_strides(const Leaf& leaf) {
   return strides;
 }
 
+AtenTensorHandle over_lease(const Leaf& leaf, const LeaseRef& lease) {
+  AtenTensorHandle tensor;
+  ok(torch_from_blob(
+      leaf.data, static_cast<int64_t>(leaf.sizes.size()), leaf.sizes.data(),
+      element_strides(leaf).data(), 0, static_cast<int32_t>(leaf.dtype),
+      aoti_torch_device_type_cpu(), -1, &tensor, aoti_torch_layout_strided(), nullptr, 0,
+      [](void*, void* held) { static_cast<Lease*>(held)->release(); }, LeaseRef(lease).leak()));
+  return tensor;
+}
+
+AtenTensorHandle allocated(Leaf& leaf) {
+  AtenTensorHandle tensor;
+  if (aoti_torch_empty_strided(static_cast<int64_t>(leaf.sizes.size()), leaf.sizes.data(),
+                               element_strides(leaf).data(), static_cast<int32_t>(leaf.dtype),
+                               aoti_torch_device_type_cpu(), -1, &tensor) != AOTI_TORCH_SUCCESS) {
+    // In torch's words, by which programs know that they should try a smaller batch.
+    throw std::runtime_error("DefaultCPUAllocator: can't allocate memory: you tried to allocate " +
+                             std::to_string(leaf.byte_count()) + " bytes.");
+  }
+  ok(aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&leaf.data)));
+  return tensor;
+}
+
 // make() -> Tensor[]
 void make_kernel(StableIValue* stack, uint64_t, uint64_t) {
   if (to_make == nullptr) throw std::runtime_error("shmloader::make is private");
-  StableListHandle list;
-  ok(torch_new_list_reserve_size(to_make->size(), &list));
+  // Until the list has them all, an error frees those that were made.
+  std::vector<std::unique_ptr<AtenTensorOpaque, AOTITorchError (*)(AtenTensorHandle)>> made;
+  made.reserve(to_make->size());
   for (const auto& [leaf, lease] : *to_make) {
-    AtenTensorHandle tensor;
-    ok(torch_from_blob(
-        leaf->data, static_cast<int64_t>(leaf->sizes.size()), leaf->sizes.data(),
-        element_strides(*leaf).data(), 0, static_cast<int32_t>(leaf->dtype),
-        aoti_torch_device_type_cpu(), -1, &tensor, aoti_torch_layout_strided(), nullptr, 0,
-        [](void*, void* held) { static_cast<Lease*>(held)->release(); }, LeaseRef(lease).leak()));
-    ok(torch_list_push_back(list, value_of(tensor)));
+    made.emplace_back(lease ? over_lease(*leaf, lease) : allocated(*leaf),
+                      aoti_torch_delete_tensor_object);
   }
+  StableListHandle list;
+  ok(torch_new_list_reserve_size(made.size(), &list));
+  for (auto& tensor : made) ok(torch_list_push_back(list, value_of(tensor.release())));
   stack[0] = value_of(list);
 }
 
@@ -182,6 +204,7 @@ py::Ref make(const std::vector<Blueprint>& blueprints) {
   Py_ssize_t i = 0;
   for (const Blueprint& blueprint : blueprints) {
     const py::Ref tensor = py::Ref::borrow(PyList_GetItem(made.get(), i++));
+    if (!blueprint.lease) continue;
     py::check(PyObject_SetAttr(call_method(tensor.get(), python.untyped_storage).get(),
                                python.lease_attribute, memory_object(blueprint.lease).get()));
   }
@@ -193,6 +216,14 @@ void share_storage(PyObject* tensor, const Leaf& leaf, PyObject* base, uint64_t 
                               call_method(base, python.untyped_storage).get(),
                               static_cast<long long>(offset) / leaf.item_size,
                               tuple_of(leaf.sizes).get(), tuple_of(element_strides(leaf)).get()));
+}
+
+void in_parallel(int64_t count, const std::function<void(int64_t, int64_t)>& body) {
+  using Body = const std::function<void(int64_t, int64_t)>;
+  ok(torch_parallel_for(
+      0, count, 1,
+      [](int64_t first, int64_t end, void* context) { (*static_cast<Body*>(context))(first, end); },
+      const_cast<std::function<void(int64_t, int64_t)>*>(&body)));
 }
 
 Leaf byte_leaf(char* data, uint64_t size) {

@@ -3,6 +3,7 @@
 
 #include "python/pyapi.h"
 // Python.h comes first.
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -30,14 +31,17 @@ struct Inspected {
 std::vector<Inspected> inspect(PyObject* sequence);
 
 struct Blueprint {
-  const Leaf* leaf;
-  LeaseRef lease;
+  Leaf* leaf;
+  LeaseRef lease;  // Without one, the tensor is an ordinary one, and `leaf` gets its address.
 };
 
 // A list of new tensors, each with a storage of its own that holds the lease.
 py::Ref make(const std::vector<Blueprint>& blueprints);
 // Makes `tensor`, which looks like `leaf`, a view at byte `offset` of the storage of `base`.
 void share_storage(PyObject* tensor, const Leaf& leaf, PyObject* base, uint64_t offset);
+
+// Calls `body` for parts of the range from 0 to `count`, on torch's threads. Needs no GIL.
+void in_parallel(int64_t count, const std::function<void(int64_t, int64_t)>& body);
 
 // A uint8 tensor of `size` bytes at `data`.
 Leaf byte_leaf(char* data, uint64_t size);

@@ -90,7 +90,7 @@ bool is_f_contiguous(const Leaf& leaf) {
 }
 
 Block block_of(const Leaf& leaf) {
-  const uint64_t bytes = leaf.element_count() * static_cast<uint64_t>(leaf.item_size);
+  const uint64_t bytes = leaf.byte_count();
   if (bytes == 0) return {leaf.data, 0};
   if (leaf.kind == Leaf::kTensor) {
     if (reach(leaf) <= distinct_bytes(leaf)) return {leaf.data, reach(leaf)};

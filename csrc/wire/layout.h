@@ -22,6 +22,7 @@ struct Leaf {
   uintptr_t storage = 0;  // Names a tensor's storage object. Two may lie over the same memory.
 
   uint64_t element_count() const;
+  uint64_t byte_count() const { return element_count() * static_cast<uint64_t>(item_size); }
   bool is_c_contiguous() const;
 };
 

@@ -77,7 +77,6 @@ uint64_t Packer::reserve() {
     records_[b].size = blocks[b].size;
     if (held_[b] && ring_->can_publish(held_[b])) {
       spans_[b] = std::move(held_[b]);
-      sent_in_place_ |= b != layout_.placements.back().block;
     } else if (blocks[b].size >= small_leaf_limit() && (spans_[b] = allocate(blocks[b].size))) {
       targets_[b] = spans_[b]->data();
     } else {

@@ -35,8 +35,6 @@ class Packer {
   void write(char* message);
   // Whether the ring had no room for something large.
   bool overflowed() const { return overflowed_; }
-  // Whether any leaf but the last, which is the pickle, was sent without a copy.
-  bool sent_in_place() const { return sent_in_place_; }
 
  private:
   LeaseRef allocate(uint64_t size);
@@ -50,7 +48,6 @@ class Packer {
   std::vector<char*> targets_;  // Where each block is copied to; null if it is sent in place.
   LeaseRef parcel_;             // Unless the parcel goes into the message.
   bool overflowed_ = false;
-  bool sent_in_place_ = false;
 };
 
 struct Unpacked {

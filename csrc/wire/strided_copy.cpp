@@ -55,6 +55,12 @@ void StridedCopy::run(int64_t part, int64_t parts) const {
   if (first == end) return;
   int64_t slice_bytes = run_;
   for (size_t d = 0; d < outer; ++d) slice_bytes *= counts_[d];
+  run_slices(to_ + first * slice_bytes, from_ + first * steps_[outer], end - first);
+}
+
+void StridedCopy::repeat(char* to, const char* from) const { run_slices(to, from, counts_.back()); }
+
+void StridedCopy::run_slices(char* to, const char* from, int64_t count) const {
   using Walk = decltype(&StridedCopy::walk<0>);
   static constexpr Walk kWalks[] = {
       &StridedCopy::walk<0>,  &StridedCopy::walk<1>, &StridedCopy::walk<2>, &StridedCopy::walk<3>,
@@ -63,8 +69,7 @@ void StridedCopy::run(int64_t part, int64_t parts) const {
       &StridedCopy::walk<12>, &StridedCopy::walk<0>, &StridedCopy::walk<0>, &StridedCopy::walk<0>,
       &StridedCopy::walk<16>,
   };
-  (this->*kWalks[run_ <= 16 ? run_ : 0])(to_ + first * slice_bytes, from_ + first * steps_[outer],
-                                         outer, end - first);
+  (this->*kWalks[run_ <= 16 ? run_ : 0])(to, from, counts_.size() - 1, count);
 }
 
 }  // namespace shmloader

@@ -12,8 +12,11 @@ class StridedCopy {
 
   // Does one of `parts` shares of the work, which follow each other through the source.
   void run(int64_t part, int64_t parts) const;
+  // Does all of it for another leaf of the same shape and strides.
+  void repeat(char* to, const char* from) const;
 
  private:
+  void run_slices(char* to, const char* from, int64_t count) const;
   template <size_t kRun>
   char* walk(char* to, const char* from, size_t dimension, int64_t count) const;
 

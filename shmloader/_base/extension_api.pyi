@@ -33,6 +33,16 @@ class Tally:
     def bytes(self) -> int:
         """What the live batches of the ports that were given this tally hold."""
 
+class Lender:
+    """Lends large blocks to a batch in the making: the worker's ring, or memory that it reuses."""
+
+    def __init__(self, from_ring: bool, /) -> None: ...
+    def call(self, function: Callable[[_T], _R], argument: _T, /) -> _R: ...
+    def gather(self, dataset: Any, indices: Any, as_arrays: bool, describe: object, /) -> Any:
+        """The batch, straight from the dataset's tables. None where the result could differ."""
+    def rest(self) -> None:
+        """Frees what it keeps for reuse."""
+
 class Ring:
     def __init__(self, initial_bytes: int, /) -> None: ...
     def fileno(self) -> int: ...
@@ -94,10 +104,12 @@ def create_file(size: int, /) -> int:
 def empty_bytes(size: int, /) -> torch.Tensor:
     """An aligned uint8 tensor; in a worker, a large one lies in the ring."""
 
-def stack(samples: Sequence[Any], arrays_stay_arrays: bool, /) -> Any:
-    """Stacks like `empty_bytes` allocates. None unless the samples are plain and alike."""
+def collate(as_arrays: bool, fallback: Callable[[Any], Any], samples: Any, /) -> Any:
+    """Default collation of what is plain. Each other column goes to `fallback`."""
 
-def call_allocating_in_ring(function: Callable[[_T], _R], argument: _T, /) -> _R: ...
+def let_torch_borrow() -> None:
+    """From now on, torch's tensors too take their memory from the lender that is calling."""
+
 def bind_codec(
     leaf_at: object,
     loads: object,

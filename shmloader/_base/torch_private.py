@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.multiprocessing import reductions
 from torch.utils import _python_dispatch
@@ -15,6 +16,7 @@ from torch.utils.data._utils import collate, pin_memory, worker
 _T = TypeVar("_T")
 
 _transforms_are_active = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _function_modes_are_active = torch._C._is_torch_function_mode_enabled
 
@@ -119,6 +121,31 @@ def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
         torch._C.DisableTorchFunction(),
     ):
         return function(*arguments)
+
+
+def modes_can_change_operators() -> bool:
+    """Whether torch.stack could now do more than copy bytes, or be recorded."""
+    return bool(
+        _function_modes_are_active()
+        or _dispatch_mode_count()
+        or _transforms_are_active()
+        or _is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def stock_collate_functions() -> dict[Any, Any]:
+    """The entries with which torch's map starts."""
+    return {
+        torch.Tensor: collate.collate_tensor_fn,
+        np.ndarray: collate.collate_numpy_array_fn,
+        (np.bool_, np.number, np.object_): collate.collate_numpy_scalar_fn,
+        float: collate.collate_float_fn,
+        int: collate.collate_int_fn,
+        str: collate.collate_str_fn,
+        bytes: collate.collate_str_fn,
+    }
 
 
 def thread_modes() -> tuple[Any, ...]:

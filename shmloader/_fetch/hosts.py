@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shmloader._base import native, seeding, torch_private
+from shmloader._base import AVAILABLE, native, seeding, torch_private
 from shmloader._transport import Job
 
 from . import batch_info, collate
@@ -19,7 +19,7 @@ class WorkerHost:
 
     def __init__(self, stop_flag: Sequence[int]) -> None:
         self.stop_flag = stop_flag
-        self.collate = native.call_allocating_in_ring
+        self.lender = native.Lender(True)
         batch_info.in_context.set(None)
         collate.redirect_into_ring()
 
@@ -33,14 +33,24 @@ class WorkerHost:
         batch_info.in_worker.info = None
 
 
+class _NoLender:
+    """Where there is no extension."""
+
+    def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        return function(argument)
+
+    def rest(self) -> None:
+        pass
+
+
 class CallerHost:
     """The process is the user's, so a batch leaves no trace in it."""
 
     stop_flag: Sequence[int] = b"\0"
     _has_warned = False
 
-    def collate(self, function: Callable[[Any], Any], samples: Any) -> Any:
-        return function(samples)
+    def __init__(self) -> None:
+        self.lender: native.Lender = native.Lender(False) if AVAILABLE else _NoLender()  # type: ignore[assignment]
 
     def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
         states = None
@@ -62,6 +72,7 @@ class NestedHost(CallerHost):
     """The caller is another loader's worker. To our dataset, it is our loader's only worker."""
 
     def __init__(self, job: Job, seed: int) -> None:
+        super().__init__()
         self._info = torch_private.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=job.dataset)
         outer = torch_private.swap_worker_info(self._info)
         try:

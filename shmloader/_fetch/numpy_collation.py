@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,9 +51,9 @@ def _to_array(sample: Any) -> Any:
 
 
 def _stack(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    stacked = native.stack(samples, True) if AVAILABLE else None
-    if stacked is not None:
-        return _to_array(stacked)
+    with contextlib.suppress(TypeError):  # For a dtype that NumPy lacks.
+        if AVAILABLE and (stacked := native.collate(True, lambda _: None, samples)) is not None:
+            return stacked
     arrays = [_to_array(sample) for sample in samples]
     if isinstance(arrays[0], np.ma.MaskedArray):
         return np.ma.stack(arrays)

@@ -8,8 +8,9 @@ from typing import Any
 from shmloader._base import fields
 from shmloader._transport import BATCH, END, Job, Start
 
-from . import dataset_state
+from . import dataset_state, tables
 from .batch_info import BatchInfo
+from .collate import NativeCollate
 from .hosts import Host
 from .samples import IterableSamples, MapSamples
 
@@ -21,6 +22,7 @@ class BatchRunner:
 
     def __init__(self, job: Job, start: Start, host: Host) -> None:
         self._job, self._start, self._host = job, start, host
+        self._native = NativeCollate.replacing(job.collate_fn) if job.batched else None
         self._count = 0
         self._failed_on: list[Any] = []
         self.collate_s = 0.0  # Of the last batch.
@@ -41,7 +43,7 @@ class BatchRunner:
         info = BatchInfo(start.epoch, batch_index, None if job.is_iterable else indices, param)
         before = host.enter(info, start.seed_key and (*start.seed_key, batch_index))
         try:
-            return BATCH, self._collate(self._samples.load(indices)), self._snapshot(False)
+            return BATCH, self._make(indices), self._snapshot(False)
         except StopIteration:
             if not job.is_iterable:
                 raise
@@ -49,10 +51,21 @@ class BatchRunner:
         finally:
             host.leave(before)
 
-    def _collate(self, samples: Any) -> Any:
+    def _make(self, indices: Any) -> Any:
+        job, native, lender = self._job, self._native, self._host.lender
+        if native and not job.is_iterable and tables.describe(job.dataset) and native.applies():
+            try:
+                batch = lender.gather(job.dataset, indices, native.as_arrays, tables.describe)
+            except TypeError:  # A dtype that NumPy lacks. The collate names the field.
+                batch = None
+            if batch is not None:
+                return batch
+        samples = self._samples.load(indices)
         started = perf_counter()
         try:
-            return self._host.collate(self._job.collate_fn, samples)
+            return lender.call(
+                native.function if native and native.applies() else job.collate_fn, samples
+            )
         except Exception:
             self._failed_on = [samples]
             raise

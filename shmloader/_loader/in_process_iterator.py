@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import torch_private
+from shmloader._base import AVAILABLE, native, torch_private
 from shmloader._fetch import BatchRunner, CallerHost, NestedHost
 from shmloader._transport import END
 
@@ -21,6 +21,8 @@ from .iterator_base import LoaderIterator, warn_of_stop_iteration
 from .meter import Meter
 from .options import BadOption
 from .resources import resources_of
+
+_LEAST_RECYCLED_BYTES = 1 << 20
 
 
 class InProcessIterator(LoaderIterator):
@@ -42,7 +44,8 @@ class InProcessIterator(LoaderIterator):
                 self._host or NestedHost(job, int(self._base_seed)),
                 False,
             )
-        self._runner = BatchRunner(job, plan.start(0), self._host or CallerHost())
+        self._host = self._host or CallerHost()
+        self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
         for replay in plan.replays(0):
             with contextlib.suppress(Exception):  # The loop had this error before the resume.
                 self._runner.run(*replay)
@@ -53,7 +56,7 @@ class InProcessIterator(LoaderIterator):
     def _next_data(self) -> Any:
         asked_at, plan = perf_counter(), self._plan
         if (pulled := next(plan.tasks, None)) is None:
-            plan.finish()
+            self._finish()
             raise StopIteration
         batch_index, indices = pulled
         if self._is_iterable:
@@ -65,7 +68,7 @@ class InProcessIterator(LoaderIterator):
                 batch = torch_private.pin(batch, self._pin_memory_device)
         except StopIteration as error:
             warn_of_stop_iteration(self._runner.explain(error, indices))
-            plan.finish()
+            self._finish()
             raise
         except Exception:
             plan.failed(batch_index, 0)
@@ -73,17 +76,23 @@ class InProcessIterator(LoaderIterator):
         snapshot = snapshot and copy.deepcopy(snapshot)
         if kind == END:
             plan.lane_ended(0, snapshot)
-            plan.finish()
+            self._finish()
             raise StopIteration
         self._record(asked_at, loading_at, batch_index, indices, batch)
         plan.delivered(batch_index, 0, snapshot)
         return batch
 
+    def _finish(self) -> None:
+        self._plan.finish()
+        self._lender.rest()  # An idle loader keeps nothing.
+
     def _record(
         self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any
     ) -> None:
         meter, collate_s = self._meter, self._runner.collate_s
-        meter.count(asked_at, 0, _count_bytes(batch))
+        meter.count(asked_at, 0, nbytes := _count_bytes(batch))
+        if nbytes >= _LEAST_RECYCLED_BYTES and AVAILABLE:
+            native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
         seconds = meter.last_at - loading_at
         fetch_total, collate_total, *_ = meter.times[0]
         meter.times[0] = fetch_total + seconds - collate_s, collate_total + collate_s, 0.0, 0.0

@@ -60,12 +60,21 @@ class Lifetime:
 
     def close(self) -> None:
         """Comes after `ask_to_stop`."""
-        if self.asked is not None and self.pid == os.getpid():
-            with self._lock:
+        if self.asked is None or self.pid != os.getpid():
+            return
+        # A handler may have interrupted code that the lock's holder waits for. So we wait long
+        # only while the workers finish. A holder that we do not wait for closes as it leaves.
+        with interrupt_deferred():
+            is_ours = self._lock.acquire(timeout=0.5)
+            if not is_ours and not (self.pool and self.pool.stopped and self._lock.acquire(timeout=10)):
+                return
+            try:
                 if not self._is_busy:
                     self.end(self.asked)
                     if self.asked is CLOSED:
                         self.rings.close()
+            finally:
+                self._lock.release()
 
     def end(self, ending: Ending, promptly: bool = False) -> None:
         """With `promptly`, workers that are busy finish in their own time, and are reaped later."""

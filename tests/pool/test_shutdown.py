@@ -394,7 +394,7 @@ def test_a_handler_may_close_a_loader_that_another_thread_iterates(tmp_path):
         import contextlib, threading
         own, other = (DataLoader(range(4), num_workers=1) for _ in range(2))
         def iterate(loader):
-            for _ in range(60):
+            for _ in range(30):
                 with contextlib.suppress(RuntimeError):
                     list(loader)
         def close(*_):

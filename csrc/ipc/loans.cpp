@@ -1,0 +1,125 @@
+#include "ipc/loans.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <unordered_map>
+
+#include "memory/fork_lock.h"
+
+namespace shmloader {
+namespace {
+
+constexpr size_t kMostTracked = 4096;
+constexpr size_t kMostHeapBytes = 32 * kMiB;  // malloc maps fresh pages for anything larger.
+
+thread_local const loans::Scope* current = nullptr;
+
+// Guarded by ForkLock.
+auto& lent = *new std::unordered_map<void*, LeaseRef>;
+auto& made = *new std::vector<const char*>;  // The large allocations of this batch, in order.
+auto& was_sent = *new std::vector<bool>;     // For each of those of the last batch that had any.
+
+LeaseRef borrow(size_t size) {
+  if (current->recycler) return current->recycler->allocate(size);
+  // A collate that has grown probably still makes its results last.
+  const bool will_be_sent =
+      was_sent.empty() || was_sent[std::min(made.size(), was_sent.size() - 1)];
+  return will_be_sent || size > kMostHeapBytes ? worker_ring()->allocate(size) : LeaseRef();
+}
+
+void* from_heap(size_t size, size_t alignment) {
+  if (alignment == 0) return std::malloc(size);
+  void* data;
+  return posix_memalign(&data, alignment, size) == 0 ? data : nullptr;
+}
+
+}  // namespace
+
+std::shared_ptr<RingWriter>& worker_ring() {
+  static auto& ring = *new std::shared_ptr<RingWriter>;
+  return ring;
+}
+
+LeaseRef allocate_leaf(uint64_t size) {
+  LeaseRef lease;
+  if (loans::are_recycled()) {
+    if (size >= Recycler::kLeastBytes) lease = current->recycler->allocate(size);
+  } else if (size >= small_leaf_limit() && worker_ring()) {
+    lease = worker_ring()->allocate(size);
+  }
+  return lease ? lease : lease_from_heap(size);
+}
+
+namespace loans {
+
+Scope::Scope(Recycler* lender) : recycler(lender), outer_(current) {
+  if (!recycler && !worker_ring()) throw std::logic_error("only a worker has a ring to lend");
+  if (recycler) {
+    recycler->begin_batch();
+  } else {
+    ForkLock lock;
+    made.reserve(kMostTracked);
+  }
+  current = this;
+}
+
+Scope::~Scope() { current = outer_; }
+
+bool are_recycled() { return current != nullptr && current->recycler != nullptr; }
+
+void* allocate(size_t size, size_t alignment) noexcept {
+  if (size < small_leaf_limit() || current == nullptr || alignment > page_size() ||
+      (current->recycler && size < Recycler::kLeastBytes)) {
+    return from_heap(size, alignment);
+  }
+  ForkLock lock;
+  void* data = nullptr;
+  try {
+    if (LeaseRef lease = borrow(size)) {
+      LeaseRef& slot = lent[lease->data()];
+      slot.leak();  // If there is one, its memory was freed behind our back.
+      slot = std::move(lease);
+      data = slot->data();
+    }
+  } catch (const std::exception&) {
+    // malloc's pages are lazy, and packing reports the shortage if the leaf has to travel.
+  }
+  if (data == nullptr) data = from_heap(size, alignment);
+  if (!current->recycler && made.size() < made.capacity()) made.push_back(static_cast<char*>(data));
+  return data;
+}
+
+void* reallocate(void* data, size_t size) noexcept {
+  ForkLock lock;
+  const auto found = lent.find(data);
+  if (found == lent.end()) return std::realloc(data, size);
+  void* moved = std::malloc(size);
+  if (moved == nullptr) return nullptr;
+  std::memcpy(moved, data, std::min(size, found->second->size()));
+  lent.erase(found);
+  return moved;
+}
+
+void release(void* data) noexcept {
+  if (data != nullptr && reinterpret_cast<uintptr_t>(data) % page_size() == 0) {
+    ForkLock lock;
+    if (lent.erase(data) != 0) return;
+  }
+  std::free(data);
+}
+
+void note_sent(std::vector<const char*> addresses) {
+  ForkLock lock;
+  if (made.empty()) return;
+  std::sort(addresses.begin(), addresses.end());
+  was_sent.assign(made.size(), false);
+  // Of allocations at one address, only the last can have lived to be sent.
+  for (size_t i = made.size(); i-- > 0;) {
+    const auto found = std::lower_bound(addresses.begin(), addresses.end(), made[i]);
+    if ((was_sent[i] = found != addresses.end() && *found == made[i])) addresses.erase(found);
+  }
+  made.clear();
+}
+
+}  // namespace loans
+}  // namespace shmloader

@@ -1,0 +1,130 @@
+"""Batches are made in the ring, or in memory that is reused, and stay ordinary all the same."""
+
+import itertools
+import multiprocessing
+import resource
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import TensorDataset
+
+from shmloader import DataLoader, numpy_collate
+from support.compare import assert_same
+from support.datasets import Computed, filled, is_filled
+from support.processes import is_in_ring, region_of, run, script
+
+OWN_COLLATES = {
+    "stack": torch.stack,
+    "cat": torch.cat,
+    "pad_sequence": lambda rows: pad_sequence(rows, batch_first=True),
+    "tensor of np.stack": lambda rows: torch.tensor(np.stack(rows), dtype=torch.float64),
+    "arithmetic": lambda rows: (torch.stack(rows) + 1) / 255,
+}
+
+
+@pytest.mark.parametrize("collate", OWN_COLLATES.values(), ids=OWN_COLLATES)
+def test_a_users_collate_writes_its_result_once(collate):
+    def collate_and_locate(rows):
+        batch = collate(rows)
+        return batch, region_of(batch.data_ptr())
+
+    got = list(DataLoader(Computed(20, filled), 2, num_workers=1, collate_fn=collate_and_locate))
+    want = torch.utils.data.DataLoader(Computed(20, filled), 2, collate_fn=collate)
+    assert_same([batch for batch, _ in got], list(want))
+    assert all(is_in_ring(place) and place == region_of(b.data_ptr()) for b, place in got)
+
+
+def test_a_collate_may_resize_and_keep_what_it_made():
+    kept = []
+
+    def collate(rows):
+        kept.append(torch.stack(rows))
+        grown = torch.stack(rows).resize_(4, len(rows[0]))
+        assert all(is_filled(batch, n) for n, batch in enumerate(kept))
+        return grown[:2], kept[-1]
+
+    loader = DataLoader(Computed(40, filled), 2, num_workers=1, collate_fn=collate)
+    for number, pair in enumerate(loader):
+        assert all(is_filled(batch, number) for batch in pair)
+        pair[1].fill_(-1)
+
+
+SIZE = 32  # Of a batch of 2 MiB.
+TABLE = torch.stack([filled(index) for index in range(SIZE * 12)])
+IN_PROCESS = {
+    "gathered": lambda: DataLoader(TABLE, SIZE),
+    "collated": lambda: DataLoader(list(TABLE), SIZE),
+    "the user's collate": lambda: DataLoader(list(TABLE), SIZE, collate_fn=torch.stack),
+    "arrays": lambda: DataLoader(TABLE.numpy(), SIZE, collate_fn=numpy_collate),
+    "the user's arrays": lambda: DataLoader(TABLE.numpy(), SIZE, collate_fn=np.stack),
+}
+ALIASES = [
+    lambda x: x,
+    lambda x: x[:],
+    np.asarray,
+    np.from_dlpack,
+    lambda x: memoryview(np.asarray(x)),
+]
+
+
+@pytest.mark.parametrize("make", IN_PROCESS.values(), ids=IN_PROCESS)
+def test_without_workers_no_alias_of_a_batch_ever_changes(make):
+    loader, aliases = make(), itertools.cycle(ALIASES)
+    kept = [(n, next(aliases)(b)) for _ in range(3) for n, b in enumerate(loader) if n % 3 == 0]
+    assert all(is_filled(np.asarray(alias), n, SIZE) for n, alias in kept)
+
+
+@pytest.mark.parametrize("name", list(IN_PROCESS)[:3])
+def test_without_workers_a_batch_is_resizable_and_private_across_a_fork(name):
+    batches = iter(IN_PROCESS[name]())
+    first, second = itertools.islice(batches, 4, 6)
+    child = multiprocessing.get_context("fork").Process(target=lambda: first.fill_(-1))
+    child.start(), child.join(60)
+    assert child.exitcode == 0
+    assert is_filled(second.resize_(3 * SIZE, second.shape[1])[:SIZE], 5, SIZE)
+    assert all(is_filled(batch.share_memory_(), n, SIZE) for n, batch in enumerate(batches, 6))
+    assert is_filled(first, 4, SIZE) and not first.is_shared()
+
+
+@pytest.mark.parametrize("collate", [None, torch.stack, numpy_collate])
+def test_large_batches_take_no_fresh_pages(collate):
+    rows = [torch.ones(1 << 20)] * 120
+    batches = iter(DataLoader(rows, 10, collate_fn=collate))
+    assert [np.asarray(batch)[-1, -1] for batch in itertools.islice(batches, 4)] == [1] * 4
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    assert [np.asarray(batch)[-1, -1] for batch in batches] == [1] * 8
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 2000  # Of 80,000 pages.
+
+
+def test_torchs_threads_fill_a_batch_rightly(tmp_path):
+    source = """
+        torch.set_num_threads(3)
+        images = torch.rand(40, 3, 128, 128)
+        for dataset in (images, list(images), images.transpose(1, 3)):
+            print(torch.equal(torch.cat(list(DataLoader(dataset, 7))), torch.stack(list(dataset))))
+    """
+    assert run(script(tmp_path, source)).stdout == "True\n" * 3
+
+
+def test_idle_loaders_and_dropped_batches_keep_no_memory(tmp_path):
+    source = """
+        table = torch.ones(200, 1 << 20)
+        before, iterators = memory_bytes(), []
+        for _ in range(4):
+            iterators.append(iter(DataLoader(table, 10)))
+            assert sum(len(batch) for batch in iterators[-1]) == 200
+            next(iter(DataLoader(table, 10)))
+        assert memory_bytes() - before < 20 << 20
+        batches = iter(DataLoader(table, 10))
+        list(zip(range(15), batches))
+        assert memory_bytes() - before < 100 << 20
+    """
+    run(script(tmp_path, source))
+
+
+def test_a_gather_in_a_worker_is_written_into_the_ring(any_workers):
+    batches = list(DataLoader(TensorDataset(TABLE[:64]), 8, **any_workers))
+    assert all(is_filled(batch, n, 8) for n, (batch,) in enumerate(batches))
+    assert all(is_in_ring(region_of(batch.data_ptr())) == bool(any_workers) for (batch,) in batches)
