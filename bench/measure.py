@@ -57,7 +57,9 @@ def _bytes_of(leaf: Any) -> np.ndarray:
 
 def touch(batch: Any) -> int:
     """Reads a byte of every page of each large leaf, which stock would otherwise never map."""
-    large = [leaf for leaf in _leaves(batch, []) if getattr(leaf, "nbytes", 0) >= _LEAST_TOUCHED_BYTES]
+    large = [
+        leaf for leaf in _leaves(batch, []) if getattr(leaf, "nbytes", 0) >= _LEAST_TOUCHED_BYTES
+    ]
     return sum([int(_bytes_of(leaf)[2::_PAGE_BYTES].sum()) for leaf in large])
 
 

@@ -46,6 +46,10 @@ Leaf describe(PyObject* object) {
           Dims(PyArray_STRIDES(array), PyArray_STRIDES(array) + rank)};
 }
 
+uint64_t byte_count(PyObject* array) {
+  return static_cast<uint64_t>(PyArray_NBYTES(as_array(array)));
+}
+
 char kind_of(PyObject* array) { return PyArray_DESCR(as_array(array))->kind; }
 
 int64_t dtype_for_number(char kind) {

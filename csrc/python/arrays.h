@@ -15,6 +15,7 @@ bool is_array(PyObject* object);
 // Of exactly the class ndarray, with a built-in number type in the machine's byte order.
 bool is_plain(PyObject* object);
 Leaf describe(PyObject* array);
+uint64_t byte_count(PyObject* array);
 // 'b', 'i', 'u', 'f' or 'c'.
 char kind_of(PyObject* array);
 // NumPy's number for the dtype of a Python bool ('b'), int ('i') or float ('f').

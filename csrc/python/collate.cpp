@@ -106,11 +106,8 @@ class Collation {
 
   // Reading tensors through the stable ABI costs more than torch takes to stack a few small ones.
   bool is_torchs_job(const Items& items) const {
-    if (as_arrays_ || !loans::are_recycled()) return false;
-    if (!tensors::is_plain(items[0])) return true;
-    const size_t row_bytes =
-        PyLong_AsSize_t(py::Ref(PyObject_GetAttrString(items[0], "nbytes")).get());
-    return row_bytes * items.size() < Recycler::kLeastBytes;
+    return !as_arrays_ && loans::are_recycled() &&
+           tensors::byte_count(items[0]) * items.size() < Recycler::kLeastBytes;
   }
 
   Stacker stacker_;

@@ -148,12 +148,12 @@ class Gathering {
         if (array.item_size == 8) std::memcpy(&pick.index, at, sizeof pick.index);
       }
     } else {
-      // In two steps, so that the cache misses of the first overlap.
-      std::vector<py::Ref> items;
-      items.reserve(picks.size());
-      for (const Pick& pick : picks) items.emplace_back(PySequence_GetItem(indices, pick.index));
-      for (size_t i = 0; i < picks.size(); ++i) {
-        if (!read_index(items[i].get(), picks[i].index)) return false;
+      if (PyList_CheckExact(indices)) {  // So that the cache misses of a shuffle overlap.
+        for (const Pick& pick : picks) __builtin_prefetch(PyList_GetItem(indices, pick.index));
+      }
+      for (Pick& pick : picks) {
+        const py::Ref item(PySequence_GetItem(indices, pick.index));
+        if (!read_index(item.get(), pick.index)) return false;
       }
     }
     return from_dataset(dataset, picks, field, depth);

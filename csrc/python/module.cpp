@@ -116,6 +116,7 @@ py::Ref create_module() {
                                     py::function<empty_bytes>("empty_bytes"),
                                     py::function<collate_samples>("collate"),
                                     py::function<let_torch_borrow>("let_torch_borrow"),
+                                    py::function<objects::count_bytes, METH_O>("count_bytes"),
                                     py::function<bind_codec>("bind_codec"),
                                     py::function<objects::pack_into_bytes, METH_O>("pack"),
                                     py::function<unpack, METH_O>("unpack"),

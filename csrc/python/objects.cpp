@@ -13,7 +13,7 @@ namespace {
 
 // Set once by bind, and never freed.
 struct {
-  PyObject *leaf_at, *loads, *reduce_unusual, *registered, *definitions;
+  PyObject *leaf_at, *loads, *reduce_unusual, *registered, *definitions, *user_dict;
 } python;
 
 // The list of leaves that this thread is unpickling.
@@ -38,8 +38,8 @@ struct Collector {
 
   py::Ref take(Leaf::Kind kind, PyObject* object) {
     found.emplace_back(kind, py::Ref::borrow(object));
-    const auto position = static_cast<Py_ssize_t>(found.size() - 1);
-    return py::Ref(Py_BuildValue("O(n)", python.leaf_at, position));
+    const py::Ref position(PyLong_FromSize_t(found.size() - 1));
+    return py::Ref(PyTuple_Pack(2, python.leaf_at, py::Ref(PyTuple_Pack(1, position.get())).get()));
   }
 
   // The pickler passes a large bytes object on as it is.
@@ -68,9 +68,15 @@ struct Collected {
       if (kind == Leaf::kTensor) {
         owners[leaves.size()] = std::move(next_tensor->owner);
         leaves.push_back(std::move(next_tensor++->leaf));
-        leaves.back().storage = tensors::storage_id(object.get());
       } else {
         leaves.push_back(arrays::describe(object.get()));
+      }
+    }
+    if (any_tensors_interleave(
+            leaves)) {  // Otherwise storages, which are slow to get, do not matter.
+      for (size_t i = 0; i < leaves.size(); ++i) {
+        if (leaves[i].kind == Leaf::kTensor)
+          leaves[i].storage = tensors::storage_id(found[i].second.get());
       }
     }
     join(std::exchange(collector.pieces, {}));
@@ -105,11 +111,39 @@ struct Collected {
   std::vector<Leaf> leaves;
 };
 
+uint64_t bytes_in(PyObject* value, int depth) {
+  if (arrays::is_array(value)) return arrays::byte_count(value);
+  if (tensors::is_tensor(value)) return tensors::byte_count(value);
+  uint64_t total = 0;
+  if (depth == 0) return total;
+  if (PyDict_Check(value)) {
+    PyObject* child;
+    for (Py_ssize_t at = 0; PyDict_Next(value, &at, nullptr, &child);)
+      total += bytes_in(child, depth - 1);
+  } else if (PyList_Check(value) || PyTuple_Check(value)) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(value); ++i) {
+      PyObject* child = PyList_Check(value) ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i);
+      // A long column of numbers or strings is not worth reading to its end.
+      if (i == 16 && total == 0) break;
+      total += bytes_in(child, depth - 1);
+    }
+  } else if (PyType_IsSubtype(Py_TYPE(value), reinterpret_cast<PyTypeObject*>(python.user_dict))) {
+    const py::Ref attributes(PyObject_GenericGetDict(value, nullptr));
+    if (PyObject* data = PyDict_GetItemString(attributes.get(), "data"))
+      total = bytes_in(data, depth - 1);
+  }
+  return total;
+}
+
 }  // namespace
 
+py::Ref count_bytes(PyObject* batch) {
+  return py::Ref(PyLong_FromUnsignedLongLong(bytes_in(batch, 4)));
+}
+
 void bind(PyObject* arguments) {
-  py::parse(arguments, "OOOO!O!", &python.leaf_at, &python.loads, &python.reduce_unusual,
-            &PyDict_Type, &python.registered, &PyDict_Type, &python.definitions);
+  py::parse(arguments, "OOOO!O!O", &python.leaf_at, &python.loads, &python.reduce_unusual,
+            &PyDict_Type, &python.registered, &PyDict_Type, &python.definitions, &python.user_dict);
   Py_INCREF(arguments);
 }
 

@@ -25,6 +25,9 @@ Packed pack_into_ring(PyObject* collector, RingWriter& ring);
 // A self-contained bytes object: the bare pickle if there is no leaf, and else a message.
 py::Ref pack_into_bytes(PyObject* collector);
 
+// The bytes of the plain tensors and arrays in a batch's built-in containers.
+py::Ref count_bytes(PyObject* batch);
+
 // Unpickles a message's last leaf, with the others in their places.
 py::Ref decode(Unpacked&& unpacked);
 // What the pickle calls for each of those.

@@ -12,7 +12,7 @@ namespace {
 struct {
   PyObject *tensor_class, *strided, *inspect_op, *make_op;
   PyObject *requires_grad, *is_cpu, *layout, *is_nested, *is_quantized, *is_conj, *is_neg;
-  PyObject *untyped_storage, *lease_attribute;
+  PyObject *nbytes, *untyped_storage, *lease_attribute;
 } python;
 
 // The stable ABI reaches tensors only inside an operator, so each of ours is called from here and
@@ -156,6 +156,7 @@ void bind(PyObject* arguments) {
   python.is_quantized = name("is_quantized");
   python.is_conj = name("is_conj");
   python.is_neg = name("is_neg");
+  python.nbytes = name("nbytes");
   python.untyped_storage = name("untyped_storage");
   python.lease_attribute = name("_shmloader_memory");
 }
@@ -176,6 +177,15 @@ bool is_plain(PyObject* object) {
          attribute_is(object, python.is_quantized, Py_False) &&
          call_method(object, python.is_conj).get() == Py_False &&
          call_method(object, python.is_neg).get() == Py_False;
+}
+
+uint64_t byte_count(PyObject* tensor) {
+  if (reinterpret_cast<PyObject*>(Py_TYPE(tensor)) != python.tensor_class) return 0;
+  PyObject* size = PyObject_GetAttr(tensor, python.nbytes);
+  if (size != nullptr && PyLong_Check(size)) return PyLong_AsSize_t(py::Ref(size).get());
+  Py_XDECREF(size);
+  PyErr_Clear();
+  return 0;
 }
 
 std::vector<Inspected> inspect(PyObject* sequence) {

@@ -22,6 +22,9 @@ bool is_bare(PyObject* object);
 // Bare, and fully described by its dtype, sizes, strides and bytes in CPU memory.
 bool is_plain(PyObject* object);
 
+// Zero for a subclass, and for a tensor whose size torch does not give.
+uint64_t byte_count(PyObject* tensor);
+
 struct Inspected {
   Leaf leaf;
   std::shared_ptr<void> owner;  // Keeps leaf.data valid.

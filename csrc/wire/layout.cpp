@@ -128,6 +128,19 @@ Dims c_strides(const Dims& sizes, int64_t item_size) {
   return strides;
 }
 
+bool any_tensors_interleave(const std::vector<Leaf>& leaves) {
+  std::vector<std::pair<const char*, const char*>> ranges;
+  ranges.reserve(leaves.size());
+  for (const Leaf& leaf : leaves) {
+    if (leaf.kind == Leaf::kTensor && leaf.element_count() > 0) {
+      ranges.emplace_back(leaf.data, leaf.data + reach(leaf));
+    }
+  }
+  std::sort(ranges.begin(), ranges.end());
+  const auto intersect = [](const auto& a, const auto& b) { return b.first < a.second; };
+  return std::adjacent_find(ranges.begin(), ranges.end(), intersect) != ranges.end();
+}
+
 std::vector<size_t> inner_to_outer(const Dims& strides) {
   std::vector<size_t> order(strides.size());
   std::iota(order.rbegin(), order.rend(), 0);

@@ -27,6 +27,8 @@ struct Leaf {
 };
 
 Dims c_strides(const Dims& sizes, int64_t item_size);
+// Whether the ranges of addresses of any two tensors intersect.
+bool any_tensors_interleave(const std::vector<Leaf>& leaves);
 // The dimensions, the smallest stride first.
 std::vector<size_t> inner_to_outer(const Dims& strides);
 

@@ -107,6 +107,9 @@ def empty_bytes(size: int, /) -> torch.Tensor:
 def collate(as_arrays: bool, fallback: Callable[[Any], Any], samples: Any, /) -> Any:
     """Default collation of what is plain. Each other column goes to `fallback`."""
 
+def count_bytes(batch: Any, /) -> int:
+    """Of its tensors and arrays. It runs none of the user's code."""
+
 def let_torch_borrow() -> None:
     """From now on, torch's tensors too take their memory from the lender that is calling."""
 
@@ -116,6 +119,7 @@ def bind_codec(
     reduce_unusual: object,
     registered: dict[type, Any],
     definitions: dict[int, Any],
+    user_dict: type,
     /,
 ) -> None: ...
 def leaf_at(position: int, /) -> Any:

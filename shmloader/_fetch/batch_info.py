@@ -17,16 +17,21 @@ class BatchInfo(NamedTuple):
     """The value from `batch_param_fn`, or None."""
 
 
+# Its fields. Few datasets ask for them, so the named tuple is made only then.
+Fields = tuple[int, int, Any, Any]
+
+
 class _Slot:
-    info: BatchInfo | None = None
+    info: Fields | None = None
 
 
 # A worker loads one batch at a time, so the dataset's own threads can see it too. The caller's
 # process may run several loaders at once.
 in_worker = _Slot()
-in_context: ContextVar[BatchInfo | None] = ContextVar("shmloader_batch", default=None)
+in_context: ContextVar[Fields | None] = ContextVar("shmloader_batch", default=None)
 
 
 def get_batch_info() -> BatchInfo | None:
     """Describes the batch that this dataset or collate code is loading; None outside loading."""
-    return in_context.get() or in_worker.info
+    fields = in_context.get() or in_worker.info
+    return BatchInfo(*fields) if fields else None

@@ -11,7 +11,7 @@ from shmloader._base import AVAILABLE, native, seeding, torch_private
 from shmloader._transport import Job
 
 from . import batch_info, collate
-from .batch_info import BatchInfo
+from .batch_info import Fields
 
 
 class WorkerHost:
@@ -23,7 +23,7 @@ class WorkerHost:
         batch_info.in_context.set(None)
         collate.redirect_into_ring()
 
-    def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
+    def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         """Comes before a batch. Returns what `leave` needs after it."""
         batch_info.in_worker.info = info
         if seed_key:
@@ -52,7 +52,7 @@ class CallerHost:
     def __init__(self) -> None:
         self.lender: native.Lender = native.Lender(False) if AVAILABLE else _NoLender()  # type: ignore[assignment]
 
-    def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
+    def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         states = None
         if seed_key:
             self._has_warned = self._has_warned or seeding.warn_of_other_threads()
@@ -81,7 +81,7 @@ class NestedHost(CallerHost):
         finally:
             torch_private.swap_worker_info(outer)
 
-    def enter(self, info: BatchInfo, seed_key: tuple[int, ...] | None) -> Any:
+    def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         return super().enter(info, seed_key), torch_private.swap_worker_info(self._info)
 
     def leave(self, before: Any) -> None:

@@ -9,7 +9,6 @@ from shmloader._base import fields
 from shmloader._transport import BATCH, END, Job, Start
 
 from . import dataset_state, tables
-from .batch_info import BatchInfo
 from .collate import NativeCollate
 from .hosts import Host
 from .samples import IterableSamples, MapSamples
@@ -23,12 +22,13 @@ class BatchRunner:
     def __init__(self, job: Job, start: Start, host: Host) -> None:
         self._job, self._start, self._host = job, start, host
         self._native = NativeCollate.replacing(job.collate_fn) if job.batched else None
+        self._may_gather = not job.is_iterable and tables.describe(job.dataset) is not None
         self._count = 0
         self._failed_on: list[Any] = []
         self.collate_s = 0.0  # Of the last batch.
         # An iterable dataset may shuffle as it starts.
         seed_key = start.seed_key and job.is_iterable and (*start.seed_key, -1 - start.lane)
-        before = host.enter(BatchInfo(start.epoch, start.lane, None, None), seed_key or None)
+        before = host.enter((start.epoch, start.lane, None, None), seed_key or None)
         try:
             kind = IterableSamples if job.is_iterable else MapSamples
             self._samples = kind(job, start.snapshot, host.stop_flag)
@@ -40,10 +40,14 @@ class BatchRunner:
         job, start, host = self._job, self._start, self._host
         self._count += 1
         self.collate_s, self._failed_on = 0.0, []
-        info = BatchInfo(start.epoch, batch_index, None if job.is_iterable else indices, param)
+        info = start.epoch, batch_index, None if job.is_iterable else indices, param
         before = host.enter(info, start.seed_key and (*start.seed_key, batch_index))
         try:
-            return BATCH, self._make(indices), self._snapshot(False)
+            return (
+                BATCH,
+                self._make(indices),
+                self._snapshot(False) if start.snapshot_every else None,
+            )
         except StopIteration:
             if not job.is_iterable:
                 raise
@@ -53,7 +57,7 @@ class BatchRunner:
 
     def _make(self, indices: Any) -> Any:
         job, native, lender = self._job, self._native, self._host.lender
-        if native and not job.is_iterable and tables.describe(job.dataset) and native.applies():
+        if native and self._may_gather and native.applies():
             try:
                 batch = lender.gather(job.dataset, indices, native.as_arrays, tables.describe)
             except TypeError:  # A dtype that NumPy lacks. The collate names the field.

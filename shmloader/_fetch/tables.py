@@ -50,17 +50,15 @@ def describe(data: Any) -> tuple[int, Any, Any] | None:
     if type(method) is not type(describe) or (entry := _BY_METHOD.get(method)) is None:
         return None
     kind, names, bulk_method = entry
-    own = vars(data)
-    if (
-        getattr(cls, "__getitems__", None) is not bulk_method
-        or "__getitems__" in own
-        or cls.__getattribute__ is not object.__getattribute__
-        or hasattr(cls, "__getattr__")
-        or hasattr(cls, names[0])
-        or hasattr(cls, names[-1])
-    ):
-        return None
+    own, bulk = vars(data), getattr(data, "__getitems__", None)
     first, last = own.get(names[0]), own.get(names[-1])
+    # A property could give anything, so it is not even asked unless the instance has the name too.
+    if first is None or last is None:
+        return None
+    if getattr(data, names[0]) is not first or getattr(data, names[-1]) is not last:
+        return None
+    if bulk != (bulk_method and bulk_method.__get__(data)):
+        return None
     if kind == _SUBSET:
         indices = _as_indices(last)
         return None if indices is None else (kind, first, indices)

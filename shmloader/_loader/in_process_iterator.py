@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections import UserDict
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, native, torch_private
@@ -90,28 +87,10 @@ class InProcessIterator(LoaderIterator):
         self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any
     ) -> None:
         meter, collate_s = self._meter, self._runner.collate_s
-        meter.count(asked_at, 0, nbytes := _count_bytes(batch))
-        if nbytes >= _LEAST_RECYCLED_BYTES and AVAILABLE:
+        meter.count(asked_at, 0, nbytes := native.count_bytes(batch) if AVAILABLE else 0)
+        if nbytes >= _LEAST_RECYCLED_BYTES:
             native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
-        seconds = meter.last_at - loading_at
-        fetch_total, collate_total, *_ = meter.times[0]
-        meter.times[0] = fetch_total + seconds - collate_s, collate_total + collate_s, 0.0, 0.0
+        seconds, times = meter.last_at - loading_at, meter.times[0]
+        meter.times[0] = times[0] + seconds - collate_s, times[1] + collate_s, 0.0, 0.0
         if seconds > meter.slow_s:
             meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)
-
-
-def _count_bytes(value: Any, depth: int = 4) -> int:
-    """Looks only into built-in containers, so that it runs none of the user's code."""
-    cls = type(value)
-    if cls is torch.Tensor:
-        return int(value.numel() * value.element_size()) if value.layout is torch.strided else 0
-    if cls is np.ndarray:
-        return int(value.nbytes)
-    if isinstance(value, UserDict):
-        value = vars(value).get("data")
-    if not depth or not isinstance(value, (dict, list, tuple)):
-        return 0
-    children = dict.values(value) if isinstance(value, dict) else value
-    if cls is list and value and type(value[0]) in (int, float, str):
-        return 0
-    return sum([_count_bytes(child, depth - 1) for child in children])

@@ -66,7 +66,9 @@ class Lifetime:
         # only while the workers finish. A holder that we do not wait for closes as it leaves.
         with interrupt_deferred():
             is_ours = self._lock.acquire(timeout=0.5)
-            if not is_ours and not (self.pool and self.pool.stopped and self._lock.acquire(timeout=10)):
+            if not is_ours and not (
+                self.pool and self.pool.stopped and self._lock.acquire(timeout=10)
+            ):
                 return
             try:
                 if not self._is_busy:

@@ -6,6 +6,7 @@ import copyreg
 import pickle
 import types
 import weakref
+from collections import UserDict
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -56,7 +57,7 @@ def _reduce_unusual(obj: Any) -> Any:
 
 
 if AVAILABLE:
-    native.bind_codec(native.leaf_at, pickle.loads, _reduce_unusual, _REGISTERED, _copies)
+    native.bind_codec(native.leaf_at, pickle.loads, _reduce_unusual, _REGISTERED, _copies, UserDict)
 
 
 class _Pickler(pickle.Pickler):
