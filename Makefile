@@ -49,7 +49,7 @@ bench: build
 
 bench-peers: build
 	$(BIN)/pip install -q --group peers
-	$(BENCH) --peers --chart docs/performance.svg $(ARGS)
+	$(BENCH) --peers --charts docs $(ARGS)
 
 wheel: .venv/.ready
 	rm -f dist/*.whl

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from bench import measure
+from bench import chart, measure
 from bench.compare import Compare
 from bench.report import Report
 
@@ -15,11 +15,9 @@ _report = Report()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption(
-        "--peers", action="store_true", help="add torchdata, Grain, SPDL and the floor"
-    )
+    parser.addoption("--peers", action="store_true", help="add torchdata, Grain and SPDL")
     parser.addoption("--rounds", type=int, default=5)
-    parser.addoption("--chart", type=Path, help="draw the result into this SVG file")
+    parser.addoption("--charts", type=Path, help="draw the results into this folder")
 
 
 @pytest.fixture
@@ -48,5 +46,10 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     terminalreporter.write_line("")
     for line in _report.lines():
         terminalreporter.write_line(line)
-    if (chart := config.getoption("chart")) and _report.rows:
-        _report.draw(chart)
+    if (folder := config.getoption("charts")) and _report.with_workers:
+        title = "Times stock with two workers"
+        chart.draw(_report.with_workers, title, folder / "performance.svg")
+    if folder and _report.in_process:
+        chart.draw(
+            _report.in_process, "Times stock, both with no workers", folder / "no-workers.svg"
+        )

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import multiprocessing
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +14,6 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 import shmloader
-from shmloader._fetch import collate
 
 WORKERS = 2
 
@@ -95,38 +92,20 @@ def spdl(job: Job) -> Iterator[Any]:
         yield next(next(turns))
 
 
-def floor_ms(job: Job, skipped: int) -> float:
-    """The same workers fetch and collate into warm memory, and hand nothing over."""
-    context = multiprocessing.get_context("fork")
-    together, spans = context.Barrier(WORKERS), context.SimpleQueue()
-
-    def work(worker: int) -> None:
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        torch.set_num_threads(1)
-        collate.redirect_into_ring()
-        for indices in job.index_batches[worker:skipped:WORKERS]:
-            job.load(indices)
-        together.wait()
-        began = time.perf_counter()
-        for indices in job.index_batches[skipped + worker :: WORKERS]:
-            job.load(indices)
-        spans.put(time.perf_counter() - began)
-
-    processes = [context.Process(target=work, args=(worker,)) for worker in range(WORKERS)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-        if process.exitcode != 0:
-            raise RuntimeError("a worker of the floor failed")
-    return max(spans.get() for _ in processes) * 1000 / (len(job.index_batches) - skipped)
+def _keep_freed_memory(_: int) -> None:
+    """The settings of glibc's malloc that our workers use."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
+_ours = functools.partial(like_torch, shmloader.DataLoader)
+_stock = functools.partial(like_torch, torch.utils.data.DataLoader)
 OURS_AND_STOCK = {
-    "shmloader": functools.partial(like_torch, shmloader.DataLoader),
-    "stock": functools.partial(like_torch, torch.utils.data.DataLoader),
-    "no workers": functools.partial(like_torch, torch.utils.data.DataLoader, num_workers=0),
+    "shmloader": _ours,
+    "shmloader, no workers": functools.partial(_ours, num_workers=0),
+    "stock": _stock,
+    "stock, our malloc": functools.partial(_stock, worker_init_fn=_keep_freed_memory),
+    "stock, no workers": functools.partial(_stock, num_workers=0),
 }
 PEERS = {"torchdata": torchdata, "Grain": grain, "SPDL": spdl}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import time
 import zlib
@@ -17,7 +18,11 @@ import torch
 
 _T = TypeVar("_T")
 
-SKIPPED = 12
+# Takes a number of batches, does what is no part of the time, and returns what makes the loader.
+Prepare = Callable[[int], Callable[[], Iterable[Any]]]
+
+SKIPPED = 8
+LEAST_WINDOW_S = 0.5
 _LEAST_TOUCHED_BYTES = 64 * 1024
 _PAGE_BYTES = 4096
 _TIMEOUT_S = 120
@@ -33,7 +38,6 @@ class Timing:
     cpu_ms: float
     first_batch_ms: float
     batches: int
-    touched: int
 
 
 @dataclass
@@ -52,6 +56,8 @@ def _leaves(batch: Any, found: list[Any]) -> list[Any]:
 
 
 def _bytes_of(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, str):
+        return np.frombuffer(leaf.encode(), np.uint8)
     return (leaf.numpy() if isinstance(leaf, torch.Tensor) else leaf).reshape(-1).view(np.uint8)
 
 
@@ -75,12 +81,13 @@ def checksum(batches: Iterable[Any]) -> int:
 def time_loader(make: Callable[[], Iterable[Any]]) -> Timing:
     created = time.perf_counter()
     batches = iter(make())
-    touched = touch(next(batches))
+    touch(next(batches))
     first_batch_s = time.perf_counter() - created
-    touched += sum(map(touch, itertools.islice(batches, SKIPPED - 1)))
+    for batch in itertools.islice(batches, SKIPPED - 1):
+        touch(batch)
     began, began_cpu, count = time.perf_counter(), time.process_time(), 0
     for batch in batches:
-        touched += touch(batch)
+        touch(batch)
         count += 1
         ended, ended_cpu = time.perf_counter(), time.process_time()  # Shutdown is not counted.
     return Timing(
@@ -88,8 +95,28 @@ def time_loader(make: Callable[[], Iterable[Any]]) -> Timing:
         cpu_ms=(ended_cpu - began_cpu) * 1000 / count,
         first_batch_ms=first_batch_s * 1000,
         batches=count + SKIPPED,
-        touched=touched,
     )
+
+
+class Timer:
+    """Times one loader round after round, on enough batches to fill a window."""
+
+    def __init__(self, make: Prepare, count: int) -> None:
+        self._make, self._count = make, count
+        self.timings: list[Timing] = []
+
+    def run(self) -> None:
+        while True:
+            timing = isolated(lambda: time_loader(self._make(self._count)))
+            assert timing.batches == self._count
+            window_s = timing.ms * (timing.batches - SKIPPED) / 1000
+            if window_s >= LEAST_WINDOW_S:
+                return self.timings.append(timing)
+            self._count = SKIPPED + math.ceil(1.6 * LEAST_WINDOW_S * 1000 / timing.ms)
+
+    def checksum_and_peaks(self, count: int) -> tuple[int, Peaks]:
+        peaks = Peaks()
+        return isolated(lambda: checksum(self._make(count)()), peaks), peaks
 
 
 def isolated(function: Callable[[], _T], peaks: Peaks | None = None) -> _T:

@@ -1,11 +1,9 @@
-"""Gathers the results into a table and a chart, and says which targets were missed."""
+"""Gathers the results into tables, and says which targets were missed."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from bench.loaders import PEERS
 from bench.workloads import Workload
@@ -16,8 +14,13 @@ class Row:
     ms: float
     cpu_ms: float
     first_batch_ms: float
+    least_ms: float
+    most_ms: float
     pss_mib: float
     descriptors: int
+
+
+Results = dict[Workload, dict[str, Row]]
 
 
 def _figure(value: float) -> str:
@@ -32,8 +35,8 @@ def _table(rows: list[list[str]]) -> list[str]:
 
 class Report:
     def __init__(self) -> None:
-        self.rows: dict[Workload, dict[str, Row]] = defaultdict(dict)
-        self.floors: dict[Workload, float] = {}
+        self.with_workers: Results = {}
+        self.in_process: Results = {}
         self._scenarios: list[list[str]] = []
 
     def scenario(self, what: str, ours: float, reference: float, unit: str, most: float) -> None:
@@ -44,73 +47,54 @@ class Report:
         self._scenarios.append([what, *figures, f"{ratio:.2f}", verdict])
 
     def lines(self) -> Iterator[str]:
-        if self.rows:
-            yield from _table(list(self._throughput()))
+        for results in filter(None, (self.in_process, self.with_workers)):
+            yield from _table(list(_throughput(results)))
             yield ""
-            yield from self._misses()
+            yield from _misses(results, has_workers=results is self.with_workers)
+            yield ""
         if self._scenarios:
             yield ""
             header = ["Scenario, and what it is compared with", "Ours", "That", "Ratio", "Target"]
             yield from _table([header, *self._scenarios])
 
-    def _throughput(self) -> Iterator[list[str]]:
-        yield [
-            *("Workload", "Loader", "ms a batch", "Times stock", "Consumer CPU ms"),
-            *("First batch ms", "Peak PSS MiB", "Peak descriptors"),
-        ]
-        for workload, rows in self.rows.items():
-            stock_ms = rows["stock"].ms
-            for position, (name, row) in enumerate(rows.items()):
-                figures = (row.ms, stock_ms / row.ms, row.cpu_ms, row.first_batch_ms, row.pss_mib)
-                title = "" if position else workload.name
-                yield [title, name, *map(_figure, figures), str(row.descriptors)]
-            if floor := self.floors.get(workload):
-                yield ["", "floor", _figure(floor), _figure(stock_ms / floor), *[""] * 4]
 
-    def _misses(self) -> Iterator[str]:
-        for workload, rows in self.rows.items():
-            ours, stock = rows["shmloader"], rows["stock"]
-            # Each is a measured ratio and the least that it should be.
-            targets = {
-                "times stock's throughput": (stock.ms / ours.ms, workload.target),
-                "times less consumer CPU than stock": (stock.cpu_ms / ours.cpu_ms, 10),
-                "stock's PSS over ours": (stock.pss_mib / ours.pss_mib, 1 / 1.25),
-            }
-            if peers := [rows[name].ms for name in PEERS if name in rows]:
-                least = 1 if workload.name == "jpeg" else 1.25
-                targets["times the fastest peer's throughput"] = min(peers) / ours.ms, least
-            for what, (ratio, least) in targets.items():
-                if ratio < least:
-                    yield f"MISSED on {workload.name}: {ratio:.2f} {what}; the target is {least:g}."
+def _throughput(results: Results) -> Iterator[list[str]]:
+    yield [
+        *("Workload", "Loader", "ms a batch", "Range", "Times stock", "Consumer CPU ms"),
+        *("First batch ms", "Peak PSS MiB", "Peak descriptors"),
+    ]
+    for workload, rows in results.items():
+        for position, (name, row) in enumerate(rows.items()):
+            spread = f"{_figure(row.least_ms)} to {_figure(row.most_ms)}"
+            others = rows["stock"].ms / row.ms, row.cpu_ms, row.first_batch_ms, row.pss_mib
+            title = "" if position else workload.name
+            yield [
+                title,
+                name,
+                _figure(row.ms),
+                spread,
+                *map(_figure, others),
+                str(row.descriptors),
+            ]
 
-    def draw(self, path: Path) -> None:
-        import matplotlib
 
-        matplotlib.use("svg")
-        matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shmloader"})
-        from matplotlib import pyplot
-
-        colours = {
-            "shmloader": "#0b6fc2",
-            "SPDL": "#e08a1e",
-            "Grain": "#5aa469",
-            "torchdata": "#999",
+def _misses(results: Results, has_workers: bool) -> Iterator[str]:
+    for workload, rows in results.items():
+        ours, stock = rows["shmloader"], rows["stock"]
+        # Each is a measured ratio and the least that it should be.
+        targets = {
+            "times stock's throughput": (stock.ms / ours.ms, workload.target),
+            "stock's PSS over ours": (stock.pss_mib / ours.pss_mib, 1 / 1.25),
         }
-        names = [name for name in colours if all(name in rows for rows in self.rows.values())]
-        figure, axes = pyplot.subplots(figsize=(10, 3.6), layout="constrained")
-        width = 0.84 / len(names)
-        for place, name in enumerate(names):
-            gains = [rows["stock"].ms / rows[name].ms for rows in self.rows.values()]
-            centres = [at + (place + 0.5) * width - 0.42 for at in range(len(gains))]
-            bars = axes.bar(centres, gains, width, label=name, color=colours[name])
-            axes.bar_label(bars, fmt="{:.2g}" if place else "{:.1f}", fontsize=7)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.set_xticks(
-            range(len(self.rows)), [workload.name for workload in self.rows], fontsize=8
-        )
-        axes.set_ylabel("Throughput, times stock's")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
-        figure.savefig(path, metadata={"Date": None})
+        if has_workers:
+            targets["times less consumer CPU than stock"] = stock.cpu_ms / ours.cpu_ms, 10
+            alone = rows["stock, no workers"].ms / rows["shmloader, no workers"].ms
+            targets["times stock's throughput with no workers"] = alone, 0.95
+        if peers := [rows[name].ms for name in PEERS if name in rows]:
+            targets["times the fastest peer's throughput"] = (
+                min(peers) / ours.ms,
+                workload.over_peers,
+            )
+        for what, (ratio, least) in targets.items():
+            if ratio < least:
+                yield f"MISSED on {workload.name}: {ratio:.2f} {what}; the target is {least:g}."

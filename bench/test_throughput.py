@@ -3,54 +3,75 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
+import torch
 
 from bench import loaders, measure
+from bench.compare import OURS, STOCK
 from bench.report import Report, Row
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import IN_PROCESS, WORKLOADS, Workload
+
+Makers = dict[str, measure.Prepare]
+Race = Callable[[Workload, Makers], dict[str, Row]]
+
+
+@pytest.fixture
+def race(benchmark: Any, pytestconfig: pytest.Config) -> Race:
+    def run(workload: Workload, makers: Makers) -> dict[str, Row]:
+        timers = {name: measure.Timer(make, workload.batches) for name, make in makers.items()}
+        benchmark.pedantic(
+            lambda: [timer.run() for timer in timers.values()],
+            rounds=pytestconfig.getoption("rounds"),
+        )
+        rows, checksums = {}, set()
+        for name, timer in timers.items():
+            checksum, peaks = timer.checksum_and_peaks(workload.batches)
+            checksums.add(checksum)
+            ms, cpu_ms, first_ms = zip(
+                *((t.ms, t.cpu_ms, t.first_batch_ms) for t in timer.timings), strict=True
+            )
+            medians = map(statistics.median, (ms, cpu_ms, first_ms))
+            rows[name] = Row(*medians, min(ms), max(ms), peaks.pss_mib, peaks.descriptors)
+        assert len(checksums) == 1
+        return rows
+
+    return run
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_throughput(
-    workload: Workload, benchmark: Any, report: Report, pytestconfig: pytest.Config
+def test_two_workers(
+    workload: Workload, race: Race, report: Report, pytestconfig: pytest.Config
 ) -> None:
     dataset = workload.dataset()
-    job = loaders.Job(
-        dataset, workload.index_batches(dataset, workload.batches), workload.collate_fn
+
+    def prepare(make: Any, count: int) -> Callable[[], Iterable[Any]]:
+        job = loaders.Job(dataset, workload.index_batches(dataset, count), workload.collate_fn)
+        return functools.partial(make, job)
+
+    makers = loaders.OURS_AND_STOCK | (loaders.PEERS if pytestconfig.getoption("peers") else {})
+    report.with_workers[workload] = race(
+        workload, {name: functools.partial(prepare, make) for name, make in makers.items()}
     )
-    with_peers = pytestconfig.getoption("peers")
-    makers = {**loaders.OURS_AND_STOCK, **(loaders.PEERS if with_peers else {})}
-    runs = {name: functools.partial(make, job) for name, make in makers.items()}
-    timings: dict[str, list[measure.Timing]] = {name: [] for name in runs}
-    floors: list[float] = []
 
-    def one_round() -> None:
-        for name, run in runs.items():
-            timings[name].append(measure.isolated(functools.partial(measure.time_loader, run)))
-        if with_peers:
-            floors.append(loaders.floor_ms(job, measure.SKIPPED))
 
-    benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
+@pytest.mark.parametrize("workload", IN_PROCESS, ids=lambda workload: workload.name)
+def test_no_workers(workload: Workload, race: Race, report: Report) -> None:
+    dataset = workload.dataset()
 
-    checksums = set()
-    for name, run in runs.items():
-        checksums.add(measure.isolated(lambda run=run: measure.checksum(run())))
-        peaks = measure.Peaks()
-        measure.isolated(functools.partial(measure.time_loader, run), peaks)
-        medians = [
-            statistics.median(getattr(timing, column) for timing in timings[name])
-            for column in ("ms", "cpu_ms", "first_batch_ms")
-        ]
-        row = Row(*medians, peaks.pss_mib, peaks.descriptors)
-        report.rows[workload][name] = row
-        benchmark.extra_info[name] = vars(row)
-    if floors:
-        report.floors[workload] = statistics.median(floors)
+    def epochs(cls: Any, count: int) -> Callable[[], Iterable[Any]]:
+        """The shuffle at the start of each epoch is part of the time."""
+        generator = torch.Generator().manual_seed(0)
+        loader = cls(dataset, workload.batch_sizes[0], shuffle=True, generator=generator)
+        return lambda: itertools.islice(
+            itertools.chain.from_iterable(itertools.repeat(loader)), count
+        )
 
-    every_run = [timing for each in timings.values() for timing in each]
-    assert {timing.batches for timing in every_run} == {workload.batches}
-    assert len({timing.touched for timing in every_run}) == 1
-    assert len(checksums) == 1
+    classes = {"shmloader": OURS, "stock": STOCK}
+    report.in_process[workload] = race(
+        workload, {name: functools.partial(epochs, cls) for name, cls in classes.items()}
+    )
