@@ -4,7 +4,7 @@
 import torch as _torch  # noqa: F401
 
 from ._aliases import publish as _publish
-from ._datasets import SharedList
+from ._datasets import CachedDataset, SharedList
 from ._diagnostics import check
 from ._fetch import get_batch_info, numpy_collate
 from ._integrations import install, to_tf_dataset, uninstall
@@ -13,6 +13,7 @@ from ._resume import StatefulDataLoader
 from ._transport import WorkerDiedError
 
 __all__ = [
+    "CachedDataset",
     "DataLoader",
     "SharedList",
     "StatefulDataLoader",

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 
-from shmloader import DataLoader, WorkerDiedError
+from shmloader import CachedDataset, DataLoader, WorkerDiedError
 from support.datasets import Computed
 from support.processes import descriptors, mappings, shared_file_bytes
 
@@ -28,6 +28,12 @@ def load(index):
     start = choose.randrange(len(NOISE) - size)
     data = NOISE[start : start + size]
     return index, zlib.crc32(data), data
+
+
+def load_or_fail(index):
+    if index % 97 == 0:
+        raise OSError("a bad sample")
+    return None if index % 89 == 0 else load(index)
 
 
 def collate(samples):
@@ -53,13 +59,27 @@ def soak(total, seed):
     loaders = [
         DataLoader(Computed(0, load), **options, persistent_workers=True, max_worker_restarts=1),
         DataLoader(Computed(0, load), **options, batch_seed=seed),
+        DataLoader(
+            CachedDataset(Computed(2 * EPOCH, load_or_fail), 16 << 20),
+            **options,
+            fetch_concurrency=3,
+            max_bad_samples=EPOCH,
+            max_worker_restarts=1,
+        ),
     ]
+    # So that its cache is full, and it has its mappings, before anything is measured.
+    order[:] = range(EPOCH)
+    sum(1 for _ in loaders[-1])
     done, kills, readings = 0, 0, []
     while done < total:
-        order[:] = range(done, done + EPOCH)
+        loader = choose.choice(loaders)
+        order[:] = good = range(done, done + EPOCH)
+        if loader.max_bad_samples:  # It is the one with a cache, too.
+            order[:] = choose.choices(range(2 * EPOCH), k=EPOCH)
+            good = [index for index in order if index % 97 and index % 89]
         try:
-            batches = iter(choose.choice(loaders))
-            for wanted, batch in zip(order, batches, strict=True):
+            batches = iter(loader)
+            for wanted, batch in zip(good, batches, strict=True):
                 if batch[0] != wanted:
                     sys.exit(f"Got batch {batch[0]} instead of {wanted}.")
                 verify(*batch)

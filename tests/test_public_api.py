@@ -17,7 +17,9 @@ from support.compare import assert_same
 SAVED = json.loads((Path(__file__).with_name("fixtures") / "pickles-1.json").read_text())
 
 OPTIONS = "initial_ring_bytes=None, batch_seed=None, batch_param_fn=None, max_worker_restarts=0"
+OPTIONS += ", fetch_concurrency=None, max_bad_samples=0"
 SIGNATURES = {
+    "CachedDataset": "(dataset, max_bytes, transform=None)",
     "DataLoader": "(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, "
     "num_workers=0, collate_fn=None, pin_memory=False, drop_last=False, timeout=0, "
     "worker_init_fn=None, multiprocessing_context=None, generator=None, *, prefetch_factor=None, "

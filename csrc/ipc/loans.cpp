@@ -10,21 +10,24 @@ namespace shmloader {
 namespace {
 
 constexpr size_t kMostTracked = 4096;
-constexpr size_t kMostHeapBytes = 32 * kMiB;  // malloc maps fresh pages for anything larger.
+// The ring commits all that it lends, and a larger block may be a buffer that is barely used.
+constexpr size_t kMostBytesOnTrust = 32 * kMiB;
 
 thread_local const loans::Scope* current = nullptr;
 
 // Guarded by ForkLock.
 auto& lent = *new std::unordered_map<void*, LeaseRef>;
-auto& made = *new std::vector<const char*>;  // The large allocations of this batch, in order.
-auto& was_sent = *new std::vector<bool>;     // For each of those of the last batch that had any.
+auto& made = *new std::vector<std::string_view>;  // The large allocations of this batch, in order.
+auto& was_sent = *new std::vector<bool>;  // For each of those of the last batch that had any.
 
 LeaseRef borrow(size_t size) {
   if (current->recycler) return current->recycler->allocate(size);
   // A collate that has grown probably still makes its results last.
   const bool will_be_sent =
-      was_sent.empty() || was_sent[std::min(made.size(), was_sent.size() - 1)];
-  return will_be_sent || size > kMostHeapBytes ? worker_ring()->allocate(size) : LeaseRef();
+      made.size() < was_sent.size()
+          ? was_sent[made.size()]
+          : size <= kMostBytesOnTrust && (was_sent.empty() || was_sent.back());
+  return will_be_sent ? worker_ring()->allocate(size) : LeaseRef();
 }
 
 void* from_heap(size_t size, size_t alignment) {
@@ -85,7 +88,8 @@ void* allocate(size_t size, size_t alignment) noexcept {
     // malloc's pages are lazy, and packing reports the shortage if the leaf has to travel.
   }
   if (data == nullptr) data = from_heap(size, alignment);
-  if (!current->recycler && made.size() < made.capacity()) made.push_back(static_cast<char*>(data));
+  if (!current->recycler && made.size() < made.capacity())
+    made.emplace_back(static_cast<char*>(data), size);
   return data;
 }
 
@@ -108,15 +112,20 @@ void release(void* data) noexcept {
   std::free(data);
 }
 
-void note_sent(std::vector<const char*> addresses) {
+void note_sent(std::vector<std::string_view> leaves) {
   ForkLock lock;
   if (made.empty()) return;
-  std::sort(addresses.begin(), addresses.end());
+  const auto by_address = [](std::string_view a, std::string_view b) {
+    return a.data() < b.data();
+  };
+  std::sort(leaves.begin(), leaves.end(), by_address);
   was_sent.assign(made.size(), false);
   // Of allocations at one address, only the last can have lived to be sent.
   for (size_t i = made.size(); i-- > 0;) {
-    const auto found = std::lower_bound(addresses.begin(), addresses.end(), made[i]);
-    if ((was_sent[i] = found != addresses.end() && *found == made[i])) addresses.erase(found);
+    const auto [first, end] = std::equal_range(leaves.begin(), leaves.end(), made[i], by_address);
+    was_sent[i] =
+        std::any_of(first, end, [&](auto leaf) { return leaf.size() > made[i].size() / 4; });
+    leaves.erase(first, end);
   }
   made.clear();
 }

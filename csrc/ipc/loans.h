@@ -42,10 +42,10 @@ void* allocate(size_t size, size_t alignment) noexcept;
 void* reallocate(void* data, size_t size) noexcept;
 void release(void* data) noexcept;
 
-// Gives the addresses of a batch's leaves, as it is sent. A collate tends to repeat itself, so the
+// Gives the places of a batch's leaves, as it is sent. A collate tends to repeat itself, so the
 // ring lends to the next one only for the allocations that led to these. Its temporaries are
 // faster on the heap, which reuses one block that is in the cache.
-void note_sent(std::vector<const char*> addresses);
+void note_sent(std::vector<std::string_view> leaves);
 
 }  // namespace loans
 }  // namespace shmloader

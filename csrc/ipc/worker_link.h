@@ -24,6 +24,8 @@ struct Status {
   std::atomic<OnSigterm> on_sigterm;  // Consumer.
   std::atomic<bool> started;          // Worker: it is ready for its first task.
   std::atomic<uint64_t> claimed;      // Either: how many of the worker's tasks have an owner.
+  // Worker: while it looks for a sample that crashes it, which of the batch it is on, from 1.
+  std::atomic<int64_t> sample_number;
   // Worker: where its time has gone.
   alignas(64) std::atomic<double> fetch_s, collate_s, handoff_s, idle_s;
 

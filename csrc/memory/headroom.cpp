@@ -52,27 +52,46 @@ void set_cgroup_limits(std::vector<CgroupLimit> limits) {
   cgroup_limits = std::move(limits);
 }
 
-void require_headroom(uint64_t bytes) {
-  if (unchecked_bytes.fetch_add(bytes) + bytes < kCheckEvery) return;
-  unchecked_bytes = 0;
+namespace {
+
+// With `generous`, a share of each limit is left for the rest of the program too.
+void check(uint64_t bytes, bool generous) {
   ForkLock lock;
   for (const CgroupLimit& cgroup : cgroup_limits) {
     const uint64_t used = read_number(cgroup.usage_file, "").value_or(0);
-    const uint64_t wanted = used + bytes + kReserve;
+    const uint64_t wanted = used + bytes + kReserve + (generous ? cgroup.limit_bytes / 5 : 0);
     if (wanted > cgroup.limit_bytes &&
         wanted > cgroup.limit_bytes + reclaimable_cache(cgroup.stat_file)) {
       throw Shortage(bytes, "the cgroup's memory limit is " + in_mib(cgroup.limit_bytes) + " and " +
                                 in_mib(used) + " are in use");
     }
   }
+  const uint64_t total_kib = generous ? read_number("/proc/meminfo", "MemTotal:").value_or(0) : 0;
+  const uint64_t wanted = bytes + kReserve + total_kib * 1024 / 10;
   const auto free_kib = read_number("/proc/meminfo", "MemAvailable:");
-  if (free_kib && *free_kib * 1024 < bytes + kReserve) {
-    const uint64_t left =
-        (*free_kib + read_number("/proc/meminfo", "SwapFree:").value_or(0)) * 1024;
-    if (left < bytes + kReserve) {
+  if (free_kib && *free_kib * 1024 < wanted) {
+    const uint64_t swap_kib = generous ? 0 : read_number("/proc/meminfo", "SwapFree:").value_or(0);
+    if (const uint64_t left = (*free_kib + swap_kib) * 1024; left < wanted) {
       throw Shortage(bytes, "the system has " + in_mib(left) + " of memory left");
     }
   }
+}
+
+bool is_due(std::atomic<uint64_t>& unchecked, uint64_t bytes) {
+  if (unchecked.fetch_add(bytes) + bytes < kCheckEvery) return false;
+  unchecked = 0;
+  return true;
+}
+
+}  // namespace
+
+void require_headroom(uint64_t bytes) {
+  if (is_due(unchecked_bytes, bytes)) check(bytes, false);
+}
+
+void require_room_to_spare(uint64_t bytes) {
+  static std::atomic<uint64_t> unchecked{0};
+  if (is_due(unchecked, bytes)) check(bytes, true);
 }
 
 }  // namespace shmloader

@@ -18,5 +18,8 @@ void set_cgroup_limits(std::vector<CgroupLimit> limits);
 // Call before taking `bytes` of new memory; throws Shortage if the system or a cgroup cannot give
 // it. Small requests add up, and are checked every few MiB.
 void require_headroom(uint64_t bytes);
+// The same for memory that we could do without. It leaves the rest of the program a fifth of each
+// cgroup's limit and a tenth of the machine's memory.
+void require_room_to_spare(uint64_t bytes);
 
 }  // namespace shmloader

@@ -104,10 +104,11 @@ class Collation {
     return column;
   }
 
-  // Reading tensors through the stable ABI costs more than torch takes to stack a few small ones.
+  // Reading a tensor through the stable ABI costs more than torch takes to stack a small one.
   bool is_torchs_job(const Items& items) const {
-    return !as_arrays_ && loans::are_recycled() &&
-           tensors::byte_count(items[0]) * items.size() < Recycler::kLeastBytes;
+    if (as_arrays_ || !loans::are_recycled()) return false;
+    const uint64_t row_bytes = tensors::byte_count(items[0]);
+    return row_bytes < 16 << 10 || row_bytes * items.size() < Recycler::kLeastBytes;
   }
 
   Stacker stacker_;

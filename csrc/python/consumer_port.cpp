@@ -142,6 +142,10 @@ class ConsumerPort {
 
   py::Ref interrupted(PyObject*) { return py::boolean(link_ && link_->status().interrupted); }
 
+  py::Ref sample_in_hand(PyObject*) {
+    return py::Ref(PyLong_FromLongLong(link()->status().sample_number - 1));
+  }
+
   py::Ref hung_up(PyObject*) { return py::boolean(link()->hung_up()); }
 
   py::Ref times(PyObject*) {
@@ -229,6 +233,7 @@ void add_consumer_classes(PyObject* module) {
       Port::method<&ConsumerPort::claim>("claim"),
       Port::method<&ConsumerPort::started>("started"),
       Port::method<&ConsumerPort::interrupted>("interrupted"),
+      Port::method<&ConsumerPort::sample_in_hand>("sample_in_hand"),
       Port::method<&ConsumerPort::hung_up>("hung_up"),
       Port::method<&ConsumerPort::times>("times"),
       Port::method<&ConsumerPort::ignore_sigterm>("ignore_sigterm"),

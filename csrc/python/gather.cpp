@@ -45,6 +45,24 @@ bool wrap_into(int64_t& index, int64_t length) {
   return index >= 0 && index < length;
 }
 
+// The rows of a 1-D array become NumPy scalars, which changes these bytes on the way.
+bool survives_as_scalar(const char* data, char kind, int64_t item_size) {
+  if (kind == 'b') return *data == 0 || *data == 1;
+  if (kind == 'f' && item_size == 2) {
+    uint16_t bits;
+    std::memcpy(&bits, data, sizeof bits);
+    return (bits & 0x7fff) <= 0x7c00;  // Any NaN.
+  }
+  const bool has_singles = item_size == (kind == 'f' ? 4 : kind == 'c' ? 8 : 0);
+  for (int64_t at = 0; has_singles && at < item_size; at += 4) {
+    uint32_t bits;
+    std::memcpy(&bits, data + at, sizeof bits);
+    bits &= 0x7fffffff;
+    if (bits > 0x7f800000 && bits < 0x7fc00000) return false;  // A signalling NaN.
+  }
+  return true;
+}
+
 // Each method returns false where the ordinary path must decide, errors included.
 class Gathering {
  public:
@@ -124,8 +142,13 @@ class Gathering {
         row.sizes != field.row.sizes || !stacker_.can_read(row, copy)) {
       return false;
     }
+    const char scalar_kind =
+        row.kind == Leaf::kArray && row.sizes.empty() ? arrays::kind_of(object) : 0;
     for (auto [index, place] : picks) {
       if (!wrap_into(index, length)) return false;
+      if (scalar_kind && !survives_as_scalar(row.data + index * step, scalar_kind, row.item_size)) {
+        return false;
+      }
       field.column->rows[place] = {row.data + index * step, copy};
     }
     return true;
@@ -183,6 +206,10 @@ class Gathering {
       sorted.push_back({low, {pick.index - start, pick.place}});
     }
     std::sort(sorted.begin(), sorted.end(), [](auto& a, auto& b) { return a.first < b.first; });
+    // Looking into a part costs as much as loading two or three of its samples.
+    size_t part_count = 1;
+    for (size_t i = 1; i < sorted.size(); ++i) part_count += sorted[i].first != sorted[i - 1].first;
+    if (part_count > 4 && 3 * part_count > sorted.size()) return false;
     Picks share;
     for (size_t i = 0; i < sorted.size(); ++i) {
       share.push_back(sorted[i].second);

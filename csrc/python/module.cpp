@@ -67,14 +67,14 @@ struct Lender {
   explicit Lender(PyObject* arguments) {
     int from_ring;
     py::parse(arguments, "p", &from_ring);
-    if (!from_ring) recycler = std::make_shared<Recycler>();
+    if (!from_ring) recycler = &Recycler::instance();
   }
   ~Lender() { rest(nullptr); }
 
   py::Ref call(PyObject* arguments) {
     PyObject *function, *argument;
     py::parse(arguments, "OO", &function, &argument);
-    const loans::Scope scope(recycler.get());
+    const loans::Scope scope(recycler);
     return arrays::call_borrowing(function, argument);
   }
 
@@ -82,7 +82,7 @@ struct Lender {
     PyObject *dataset, *indices, *describe;
     int as_arrays;
     py::parse(arguments, "OOpO", &dataset, &indices, &as_arrays, &describe);
-    const loans::Scope scope(recycler.get());
+    const loans::Scope scope(recycler);
     return gather(dataset, indices, as_arrays, describe);
   }
 
@@ -91,7 +91,7 @@ struct Lender {
     return py::none();
   }
 
-  std::shared_ptr<Recycler> recycler;
+  Recycler* recycler = nullptr;
 };
 
 py::Ref let_torch_borrow(PyObject*) {
@@ -104,9 +104,7 @@ py::Ref bind_codec(PyObject* arguments) {
   return py::none();
 }
 
-py::Ref unpack(PyObject* message) {
-  return objects::decode(Unpacked(py::view_of(message), nullptr, 0));
-}
+py::Ref unpack(PyObject* message) { return objects::decode_bytes(py::view_of(message)); }
 
 py::Ref create_module() {
   static PyMethodDef functions[] = {py::function<bind_torch>("bind_torch"),
@@ -144,6 +142,7 @@ py::Ref create_module() {
   objects::add_collector_class(module.get());
   add_consumer_classes(module.get());
   add_worker_class(module.get());
+  add_store_class(module.get());
   return module;
 }
 

@@ -161,9 +161,9 @@ Packed pack_into_ring(PyObject* collector, RingWriter& ring) {
   for (size_t i = 0; i < collected.leaves.size(); ++i) {
     if (packer.holds(i)) collected.drop(i);
   }
-  std::vector<const char*> addresses;
-  for (const Leaf& leaf : collected.leaves) addresses.push_back(leaf.data);
-  loans::note_sent(std::move(addresses));
+  std::vector<std::string_view> places;
+  for (const Leaf& leaf : collected.leaves) places.emplace_back(leaf.data, leaf.byte_count());
+  loans::note_sent(std::move(places));
   std::string message;
   py::without_gil([&] { message = packer.pack(); });
   return {std::move(message), packer.overflowed()};
@@ -178,6 +178,11 @@ py::Ref pack_into_bytes(PyObject* object) {
   py::Ref message(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(packer.reserve())));
   packer.write(PyBytes_AsString(message.get()));
   return message;
+}
+
+py::Ref decode_bytes(std::string_view bytes) {
+  if (bytes.at(0) == '\0') return decode(Unpacked(bytes, nullptr, 0));
+  return py::Ref(PyObject_CallFunctionObjArgs(python.loads, py::memory_view(bytes).get(), nullptr));
 }
 
 py::Ref leaf_at(PyObject* position) {
@@ -222,8 +227,7 @@ py::Ref decode(Unpacked&& unpacked) {
     } else if (leaves[i].kind == Leaf::kArray) {
       object = arrays::make(leaves[i], storage.lease);
     } else {
-      constexpr int kReadOnly = 0x100;
-      object = py::Ref(PyMemoryView_FromMemory(leaves[i].data, leaves[i].sizes[0], kReadOnly));
+      object = py::memory_view({leaves[i].data, storage.size});
     }
     PyList_SetItem(list.get(), static_cast<Py_ssize_t>(i), object.release());
   }

@@ -30,7 +30,9 @@ py::Ref count_bytes(PyObject* batch);
 
 // Unpickles a message's last leaf, with the others in their places.
 py::Ref decode(Unpacked&& unpacked);
-// What the pickle calls for each of those.
+// The same for a result of pack_into_bytes. Nothing in the object refers to `bytes`.
+py::Ref decode_bytes(std::string_view bytes);
+// What the pickle calls for each leaf.
 py::Ref leaf_at(PyObject* position);
 
 }  // namespace shmloader::objects

@@ -1,4 +1,4 @@
-// The Python classes that join a ring and a link: Ring, ConsumerPort and WorkerPort.
+// The Python classes over what processes share: Ring, ConsumerPort, WorkerPort and SampleStore.
 // shmloader/_base/extension_api.pyi documents their methods.
 #pragma once
 
@@ -23,5 +23,6 @@ inline MessageHeader header_of(const std::string& message) {
 void add_consumer_classes(PyObject* module);
 py::Ref wait_for_result(PyObject* arguments);
 void add_worker_class(PyObject* module);
+void add_store_class(PyObject* module);
 
 }  // namespace shmloader

@@ -65,6 +65,12 @@ inline Ref boolean(bool value) { return Ref(PyBool_FromLong(value)); }
 inline Ref bytes(std::string_view text) {
   return Ref(PyBytes_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
 }
+// It does not keep the memory alive.
+inline Ref memory_view(std::string_view bytes) {
+  constexpr int kReadOnly = 0x100;
+  return Ref(PyMemoryView_FromMemory(const_cast<char*>(bytes.data()),
+                                     static_cast<Py_ssize_t>(bytes.size()), kReadOnly));
+}
 inline void check(int status) {
   if (status < 0) throw Error{};
 }

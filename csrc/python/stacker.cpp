@@ -129,6 +129,10 @@ bool Stacker::can_read(const Leaf& row, const StridedCopy*& copy) {
     if (stride < 0 || stride % row.item_size != 0) return false;
   }
   if (!row.is_c_contiguous()) {
+    // torch's strided copy turns each byte of a bool into 0 or 1.
+    const bool is_tensor = row.kind == Leaf::kTensor;
+    if (row.dtype == (is_tensor ? tensors::dtype_for('b', 1) : arrays::dtype_for_number('b')))
+      return false;
     copy = &copies_.emplace_back(row, c_strides(row.sizes, row.item_size), nullptr, 0);
   }
   return true;

@@ -37,10 +37,13 @@ class WorkerPort {
     return py::none();
   }
 
-  py::Ref stop_flag(PyObject*) {
-    constexpr int kReadOnly = 0x100;
-    auto* flag = reinterpret_cast<char*>(&link_->status().stop);
-    return py::Ref(PyMemoryView_FromMemory(flag, 1, kReadOnly));
+  py::Ref stop_flag(PyObject*) { return py::memory_view(bytes_of(link_->status().stop)); }
+
+  py::Ref has_task(PyObject*) { return py::boolean(Link::wait_for_message({link_}, 0) == 0); }
+
+  py::Ref note_sample(PyObject* position) {
+    link_->status().sample_number = PyLong_AsLongLong(position) + 1;
+    return py::none();
   }
 
   py::Ref handle_signal(PyObject* arguments) {
@@ -59,6 +62,8 @@ class WorkerPort {
     const objects::Packed packed = objects::pack_into_ring(collector, *worker_ring());
     header.busy_s = monotonic_seconds() - busy_since_;
     Status& status = link_->status();
+    // A worker that loads several batches at once has been on this one since it sent the last.
+    busy_since_ += header.busy_s;
     add(status.fetch_s, fetch_s);
     add(status.collate_s, collate_s);
     add(status.handoff_s, std::max(0.0, header.busy_s - fetch_s - collate_s));
@@ -111,6 +116,8 @@ class WorkerPort {
 void add_worker_class(PyObject* module) {
   using Port = py::Class<WorkerPort>;
   static PyMethodDef methods[] = {Port::method<&WorkerPort::next_task>("next_task"),
+                                  Port::method<&WorkerPort::has_task>("has_task"),
+                                  Port::method<&WorkerPort::note_sample, METH_O>("note_sample"),
                                   Port::method<&WorkerPort::stop_flag>("stop_flag"),
                                   Port::method<&WorkerPort::handle_signal>("handle_signal"),
                                   Port::method<&WorkerPort::publish>("publish"),

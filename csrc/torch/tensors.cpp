@@ -46,6 +46,13 @@ Leaf describe(AtenTensorHandle tensor) {
             static_cast<char*>(const_cast<void*>(data)),
             Dims(sizes, sizes + rank),
             Dims(strides, strides + rank)};
+  int64_t storage_bytes, last_element;
+  ok(aoti_torch_get_storage_size(tensor, &storage_bytes));
+  ok(aoti_torch_get_storage_offset(tensor, &last_element));
+  for (int64_t d = 0; d < rank; ++d) last_element += (sizes[d] - 1) * strides[d];
+  if (leaf.element_count() > 0 && (last_element + 1) * leaf.item_size > storage_bytes) {
+    throw std::runtime_error("a tensor is larger than its storage, which has been shrunk or freed");
+  }
   for (int64_t& stride : leaf.strides) stride *= leaf.item_size;
   return leaf;
 }

@@ -1,6 +1,7 @@
 """What every room needs: torch's private names, the extension, cgroups, seeds and walking data."""
 
 from . import cgroups, fields, object_graph, rng, seeding, torch_private
+from .arguments import require_callable, require_int
 from .extension import AVAILABLE, native
 
 __all__ = [
@@ -9,6 +10,8 @@ __all__ = [
     "fields",
     "native",
     "object_graph",
+    "require_callable",
+    "require_int",
     "rng",
     "seeding",
     "torch_private",

@@ -43,6 +43,19 @@ class Lender:
     def rest(self) -> None:
         """Frees what it keeps for reuse."""
 
+class SampleStore:
+    """Numbered entries that processes share. It takes over `fd`, or with -1 makes a new file."""
+
+    def __init__(self, fd: int, slot_count: int, max_bytes: int, /) -> None: ...
+    def fileno(self) -> int: ...
+    def get(self, slot: int, /) -> tuple[Any] | None:
+        """A new copy of the entry's object."""
+    def add(self, slot: int, packed: bytes, /) -> bool:
+        """Takes a result of `pack`. Returns whether the slot has an entry now."""
+    def is_full(self) -> bool: ...
+    def counts(self) -> tuple[int, int, int, int]:
+        """Hits, misses, entries and bytes."""
+
 class Ring:
     def __init__(self, initial_bytes: int, /) -> None: ...
     def fileno(self) -> int: ...
@@ -70,6 +83,8 @@ class ConsumerPort:
     def started(self) -> bool: ...
     def interrupted(self) -> bool:
         """Whether Ctrl-C was pressed during its task. After a stop, a second SIGINT raises."""
+    def sample_in_hand(self) -> int:
+        """What the worker last gave to `note_sample`, or -1."""
     def hung_up(self) -> bool: ...
     def times(self) -> tuple[float, float, float, float]:
         """Seconds in fetch, collate, hand-off and idle."""
@@ -86,6 +101,8 @@ class WorkerPort:
     def __init__(self, link_fd: int, ring_fd: int, bell: int, consumer_pid: int, /) -> None: ...
     def next_task(self) -> tuple[int, int, bytes] | None:
         """Waits for a task's kind, id and body. None means exit."""
+    def has_task(self) -> bool: ...
+    def note_sample(self, position: int, /) -> None: ...
     def stop_flag(self) -> Sequence[int]:
         """One byte, which is set once the worker should exit."""
     def handle_signal(self, number: int, /) -> None:

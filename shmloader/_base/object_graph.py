@@ -25,6 +25,7 @@ def reachable(
     through_code: bool = False,
     avoid: Any = None,
     most: int = _MOST_OBJECTS,
+    most_items: int = _MOST_ITEMS,
 ) -> Iterator[tuple[str, Any]]:
     """Yields objects with the expression that reaches them, the nearest first.
 
@@ -35,19 +36,22 @@ def reachable(
     while pending:
         path, value = pending.popleft()
         yield path, value
-        for step, child in (*_children(value), *(_in_code(value) if through_code else ())):
+        for step, child in (
+            *_children(value, most_items),
+            *(_in_code(value) if through_code else ()),
+        ):
             if id(child) not in seen and len(seen) < most and type(child) not in (int, float, str):
                 seen.add(id(child))
                 pending.append((path + step, child))
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: Any, most_items: int) -> Iterator[tuple[str, Any]]:
     cls = type(value)
     if issubclass(cls, dict):
-        for key, child in itertools.islice(dict.items(value), _MOST_ITEMS):
+        for key, child in itertools.islice(dict.items(value), most_items):
             yield f"[{key!r}]", child
     elif cls in (list, tuple):
-        for position, child in enumerate(value[:_MOST_ITEMS]):
+        for position, child in enumerate(value[:most_items]):
             yield f"[{position}]", child
     elif cls is types.MethodType:
         yield ".__self__", value.__self__

@@ -61,6 +61,7 @@ def warn_of_other_threads() -> bool:
     """For seeding in the caller's process. Returns whether there was a thread to warn of."""
     for thread in threading.enumerate():
         is_housekeeping = type(thread).__module__.partition(".")[0] in _DRAW_NOTHING
+        is_housekeeping |= thread.name.startswith("shmloader-")
         if thread is not threading.current_thread() and not is_housekeeping:
             warnings.warn(
                 "With num_workers=0, batch_seed seeds this process's global random generators for "

@@ -1,5 +1,6 @@
 """Data that all workers share."""
 
+from .cached import CachedDataset, stores_behind
 from .shared_list import SharedList
 
-__all__ = ["SharedList"]
+__all__ = ["CachedDataset", "SharedList", "stores_behind"]

@@ -12,9 +12,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from shmloader._base import fields, torch_private
+from shmloader._base import fields, require_int, torch_private
 from shmloader._fetch import numpy_collate
-from shmloader._loader import options
 
 from . import dry_run, findings
 from .findings import Finding
@@ -51,7 +50,7 @@ def check(loader: DataLoader[Any], batches: int | None = 32) -> Report:
     It leaves the loader and the random streams as they were, but it does consume a dataset or
     sampler that can be read only once.
     """
-    options.require_int("batches", batches, least=1, optional=True)
+    require_int("batches", batches, least=1, optional=True)
     if not isinstance(loader, DataLoader):
         raise TypeError(f"loader must be a DataLoader, not {type(loader).__name__}")
     loader = vars(loader).get("base_dataloader", loader)  # From accelerate's wrapper.

@@ -5,7 +5,7 @@ from .batch_info import get_batch_info
 from .hosts import CallerHost, NestedHost, WorkerHost
 from .numpy_collation import numpy_collate
 from .runner import BatchRunner
-from .samples import Stopped
+from .samples import Stopped, loads_in_bulk
 
 __all__ = [
     "BatchRunner",
@@ -15,5 +15,6 @@ __all__ = [
     "WorkerHost",
     "dataset_state",
     "get_batch_info",
+    "loads_in_bulk",
     "numpy_collate",
 ]

@@ -35,3 +35,9 @@ def get_batch_info() -> BatchInfo | None:
     """Describes the batch that this dataset or collate code is loading; None outside loading."""
     fields = in_context.get() or in_worker.info
     return BatchInfo(*fields) if fields else None
+
+
+def current() -> Fields:
+    fields = in_context.get() or in_worker.info
+    assert fields is not None
+    return fields

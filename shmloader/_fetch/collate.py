@@ -41,8 +41,15 @@ def redirect_into_ring() -> None:
         functions[np.ndarray] = _stack_arrays
 
 
+def _stack(batch: Sequence[Any]) -> Any:
+    """None unless the samples are plain and alike."""
+    if torch_private.modes_can_change_operators():
+        return None
+    return native.collate(False, lambda _: None, batch)
+
+
 def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    stacked = native.collate(False, lambda _: None, batch)
+    stacked = _stack(batch)
     if stacked is None:
         return torch_private.collate_tensors(batch, collate_fn_map=collate_fn_map)
     return stacked
@@ -51,7 +58,7 @@ def _stack_tensors(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     # Stock turns arrays into tensors and collates those, perhaps with the user's function.
     if collate_fn_map and collate_fn_map.get(torch.Tensor) is _stack_tensors:
-        stacked = native.collate(False, lambda _: None, batch)
+        stacked = _stack(batch)
         if stacked is not None:
             return stacked
     return torch_private.collate_arrays(batch, collate_fn_map=collate_fn_map)

@@ -17,6 +17,8 @@ from .batch_info import Fields
 class WorkerHost:
     """The process is ours: its generators may stay as a batch leaves them."""
 
+    is_concurrent = False
+
     def __init__(self, stop_flag: Sequence[int]) -> None:
         self.stop_flag = stop_flag
         self.lender = native.Lender(True)
@@ -25,12 +27,17 @@ class WorkerHost:
 
     def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         """Comes before a batch. Returns what `leave` needs after it."""
-        batch_info.in_worker.info = info
+        if self.is_concurrent:  # A thread that the dataset starts may be another batch's.
+            batch_info.in_context.set(info)
+        else:
+            batch_info.in_worker.info = info
         if seed_key:
             seeding.seed_batch(seed_key, devices=seed_key[-1] >= 0 and torch.cuda.is_initialized())
 
     def leave(self, before: Any) -> None:
         batch_info.in_worker.info = None
+        if self.is_concurrent:
+            batch_info.in_context.set(None)
 
 
 class _NoLender:
@@ -47,7 +54,7 @@ class CallerHost:
     """The process is the user's, so a batch leaves no trace in it."""
 
     stop_flag: Sequence[int] = b"\0"
-    _has_warned = False
+    has_warned_of_threads = False
 
     def __init__(self) -> None:
         self.lender: native.Lender = native.Lender(False) if AVAILABLE else _NoLender()  # type: ignore[assignment]
@@ -55,7 +62,9 @@ class CallerHost:
     def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         states = None
         if seed_key:
-            self._has_warned = self._has_warned or seeding.warn_of_other_threads()
+            self.has_warned_of_threads = (
+                self.has_warned_of_threads or seeding.warn_of_other_threads()
+            )
             states = seeding.global_states()
             # Seeding the devices too would disturb the model's dropout.
             seeding.seed_batch(seed_key, devices=False)

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmloader._base import fields
-from shmloader._transport import BATCH, END, Job, Start
+from shmloader._transport import BATCH, EMPTY, END, Job, Start
 
 from . import dataset_state, tables
 from .collate import NativeCollate
 from .hosts import Host
-from .samples import IterableSamples, MapSamples
+from .samples import IterableSamples, MapSamples, NothingLeft
+
+if TYPE_CHECKING:
+    from .managed_samples import ManagedSamples
 
 _SHAPE_ERRORS = ("equal size", "same shape", "not resizable", "inhomogeneous", "Sizes of tensors")
+
+Load = Callable[[Any], Any]
+# BATCH, EMPTY or END; the batch; the dataset's state if a snapshot is due; the bad samples.
+Outcome = tuple[int, Any, Any, Sequence[tuple[Any, Any]]]
 
 
 class BatchRunner:
@@ -23,6 +32,7 @@ class BatchRunner:
         self._job, self._start, self._host = job, start, host
         self._native = NativeCollate.replacing(job.collate_fn) if job.batched else None
         self._may_gather = not job.is_iterable and tables.describe(job.dataset) is not None
+        self.managed: ManagedSamples | None = None
         self._count = 0
         self._failed_on: list[Any] = []
         self.collate_s = 0.0  # Of the last batch.
@@ -30,32 +40,51 @@ class BatchRunner:
         seed_key = start.seed_key and job.is_iterable and (*start.seed_key, -1 - start.lane)
         before = host.enter((start.epoch, start.lane, None, None), seed_key or None)
         try:
-            kind = IterableSamples if job.is_iterable else MapSamples
-            self._samples = kind(job, start.snapshot, host.stop_flag)
+            self._samples = self._open_samples()
         finally:
             host.leave(before)
 
-    def run(self, batch_index: int, indices: Any, param: Any) -> tuple[int, Any, Any]:
-        """Returns BATCH or END, the batch, and the dataset's state if a snapshot is due."""
+    def _open_samples(self) -> MapSamples | IterableSamples:
+        job, start, stop_flag = self._job, self._start, self._host.stop_flag
+        if not (start.concurrency or start.skips_bad_samples):
+            return (IterableSamples if job.is_iterable else MapSamples)(
+                job, start.snapshot, stop_flag
+            )
+        from .managed_samples import ManagedSamples  # It imports asyncio, which is slow.
+
+        self.managed = ManagedSamples(job, start, stop_flag)
+        return self.managed
+
+    def prefetch(self, batch_index: int, indices: Any, param: Any) -> None:
+        """With concurrency, starts to load a batch. `run` must get the batches in this order."""
+        if self.managed and not (self._native and self._may_gather):
+            with contextlib.suppress(TypeError):  # Bad indices, which `run` will report.
+                self.managed.prefetch((self._start.epoch, batch_index, indices, param))
+
+    def run(self, batch_index: int, indices: Any, param: Any, load: Load | None = None) -> Outcome:
+        """`load` replaces the usual way of loading the samples."""
         job, start, host = self._job, self._start, self._host
         self._count += 1
         self.collate_s, self._failed_on = 0.0, []
         info = start.epoch, batch_index, None if job.is_iterable else indices, param
         before = host.enter(info, start.seed_key and (*start.seed_key, batch_index))
         try:
-            return (
-                BATCH,
-                self._make(indices),
-                self._snapshot(False) if start.snapshot_every else None,
-            )
+            kind, batch = BATCH, self._make(indices, load)
+        except NothingLeft:
+            kind, batch = EMPTY, None
         except StopIteration:
             if not job.is_iterable:
                 raise
-            return END, None, self._snapshot(True)
+            kind, batch = END, None
         finally:
             host.leave(before)
+        snapshot = self._snapshot(at_end=kind == END) if start.snapshot_every else None
+        if self.managed is None:
+            return kind, batch, snapshot, ()
+        bad, self.managed.bad = self.managed.bad, []
+        return kind, batch, snapshot, bad
 
-    def _make(self, indices: Any) -> Any:
+    def _make(self, indices: Any, load: Load | None) -> Any:
         job, native, lender = self._job, self._native, self._host.lender
         if native and self._may_gather and native.applies():
             try:
@@ -64,7 +93,7 @@ class BatchRunner:
                 batch = None
             if batch is not None:
                 return batch
-        samples = self._samples.load(indices)
+        samples = load(indices) if load else self._samples.load(indices)
         started = perf_counter()
         try:
             return lender.call(

@@ -18,15 +18,19 @@ class Stopped(BaseException):
     """The worker was asked to stop, and has left its batch unfinished."""
 
 
-def _loads_in_bulk(dataset: Any) -> bool:
+class NothingLeft(BaseException):
+    """Every sample of the batch was left out."""
+
+
+def loads_in_bulk(dataset: Any) -> bool:
     """Whether `__getitems__` may do more than read each sample in turn, which is Subset's way."""
     method = getattr(dataset, "__getitems__", None)
     if type(dataset) is Subset and "__getitems__" not in vars(dataset):
-        return _loads_in_bulk(dataset.dataset)
+        return loads_in_bulk(dataset.dataset)
     return bool(method)
 
 
-def _read_subset(dataset: Any, index: Any) -> Any:
+def read_subset(dataset: Any, index: Any) -> Any:
     """Subset's own `__getitem__` would take an index that is a list for a batch."""
     while type(dataset) is Subset:
         dataset, index = dataset.dataset, dataset.indices[index]
@@ -48,13 +52,13 @@ class MapSamples:
         dataset, stop, self._unread = self._job.dataset, self._stop_flag, None
         if not self._job.batched:
             return dataset[indices]
-        if _loads_in_bulk(dataset):
+        if loads_in_bulk(dataset):
             return dataset.__getitems__(indices)
         if type(indices) is list:
             # What is left of this iterator after an error tells which sample raised it.
             indices = self._unread = iter(indices)
         if type(dataset) is Subset:
-            samples = [_read_subset(dataset, index) for index in indices if not stop[0]]
+            samples = [read_subset(dataset, index) for index in indices if not stop[0]]
         else:
             samples = [dataset[index] for index in indices if not stop[0]]
         if stop[0]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from shmloader._base import torch_private
+from shmloader._base import require_int, torch_private
 
 from . import epoch_plan, iterator_choice, options, stats
 from .epoch_plan import Planning
@@ -36,6 +36,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         batch_param_fn: Called with a NumPy generator once for each batch, before it is loaded.
             Dataset and collate code find its result in `get_batch_info().param`.
         max_worker_restarts: How many dead workers to replace in an epoch, redoing their batches.
+        fetch_concurrency: How many samples each worker loads at once: on threads, or on an event
+            loop for `async def __getitem__`.
+        max_bad_samples: How many samples may raise or be None in an epoch. They are left out.
     """
 
     # Lightning rebuilds a loader from its signature and public attributes, so both are spelt out.
@@ -63,6 +66,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         batch_seed: int | None = None,
         batch_param_fn: Callable[[np.random.Generator], Any] | None = None,
         max_worker_restarts: int = 0,
+        fetch_concurrency: int | None = None,
+        max_bad_samples: int = 0,
         **newer_torch_arguments: Any,
     ) -> None:
         stock: dict[str, Any] = {
@@ -99,7 +104,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         self.batch_seed = batch_seed
         self.batch_param_fn = batch_param_fn
         self.max_worker_restarts = max_worker_restarts
-        options.Options.of(self)
+        self.fetch_concurrency = fetch_concurrency
+        self.max_bad_samples = max_bad_samples
+        options.warn_if_seeds_cannot_hold(options.Options.of(self))
         for observer in when_built:
             observer(self)
 
@@ -117,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
 
     def set_epoch(self, epoch: int) -> None:
         """Sets the epoch of later iterations, here and in samplers that have `set_epoch`."""
-        options.require_int("epoch", epoch, least=0)
+        require_int("epoch", epoch, least=0)
         self._epochs.given = int(epoch)
         for sampler in epoch_plan.sampler_chain(self):
             if callable(set_epoch := getattr(sampler, "set_epoch", None)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -12,8 +13,21 @@ from time import perf_counter
 from typing import Protocol
 
 from shmloader._base import fields, native
-from shmloader._transport import END, ERROR, Answer, Start, Task, WorkerDiedError, codec
+from shmloader._transport import (
+    CANCEL,
+    EMPTY,
+    END,
+    ERROR,
+    PAUSE,
+    RESUME,
+    Answer,
+    Start,
+    Task,
+    WorkerDiedError,
+    codec,
+)
 
+from . import bad_samples
 from .epoch_plan import EpochPlan
 from .meter import Meter
 from .receiver import POLL_S, AnswerSource, BackgroundReceiver
@@ -34,6 +48,12 @@ class Pool(Protocol):
     def submit(self, task: Task, cancellable: bool) -> None: ...
     def cancel(self, task: Task) -> bool:
         """Takes a task back, if it is the next that its worker would start."""
+
+    def tell_all(self, kind: int) -> None:
+        """Sends CANCEL, PAUSE or RESUME."""
+
+    def sample_in_hand(self, worker_id: int) -> int:
+        """While it is on a task that has `crashes`, the position of its sample. Otherwise -1."""
 
     def find_dead(self, hung_up: bool) -> int | None: ...
     def replace(self, worker_id: int, base_seed: int) -> None:
@@ -71,6 +91,7 @@ class Dispatcher:
         self._ids = itertools.count()
         self._replacements = 0
         self._check_at = 0.0
+        self._is_paused = False
         self._schedule = Schedule(0, 0, in_order=True, balanced=False)
         self._meter = Meter()
         # True while the books are being changed. An exception, such as KeyboardInterrupt, then
@@ -83,6 +104,8 @@ class Dispatcher:
 
     def drain(self) -> None:
         """Lets the last epoch's tasks run, as stock does: they advance the workers' generators."""
+        if any(self._schedule.unanswered) and self._plan.options.fetch_concurrency:
+            self._pool.tell_all(CANCEL)  # Its threads draw in no fixed order anyway.
         while any(self._schedule.unanswered):
             self._receive()
         self.is_torn = True  # Until the next epoch has begun.
@@ -94,14 +117,18 @@ class Dispatcher:
         self._plan, self._meter, self._shared_seed = plan, meter, shared_seed
         meter.refresh = weakref.WeakMethod(self.measure)
         capacity = settings.prefetch_factor * settings.num_workers
-        balanced = plan.is_seeded and not settings.is_iterable
+        # A worker that loads ahead has started on all of its tasks, so none could be moved.
+        balanced = plan.is_seeded and not (settings.is_iterable or plan.options.fetch_concurrency)
         self._schedule = Schedule(
             settings.num_workers, capacity, settings.in_order, balanced, plan.first_lane
         )
         for worker in self._workers:
             self._brief(worker)
-        for _ in range(capacity):
-            self._pull()
+        self._crash_count = 0
+        window = sum([self._pull() for _ in range(capacity)])
+        while plan.options.fetch_concurrency and window < settings.num_workers:
+            self._schedule.capacity += 1
+            window += self._pull()
         self.is_torn = False
         first = next(iter(self._schedule.undelivered.values()), None)
         return self.next_answer() if first and first.worker == NO_WORKER else None
@@ -111,6 +138,9 @@ class Dispatcher:
         asked_at, schedule = perf_counter(), self._schedule
         if asked_at >= self._check_at:
             self._watch(hung_up=False)
+        if self._is_paused:
+            self._is_paused = False
+            self._pool.tell_all(RESUME)
         self.is_torn, answer = True, None
         while answer is None and schedule.undelivered:
             if schedule.balanced:
@@ -132,6 +162,11 @@ class Dispatcher:
             self._pull()
             return None
         self._pull()
+        if answer.bad:
+            bad_samples.admit(answer, self._plan, self._meter)
+        if answer.kind == EMPTY:
+            self._plan.delivered(task.batch_index, task.worker, answer.snapshot, len(answer.bad))
+            return None
         if answer.kind == ERROR:
             self._plan.failed(task.batch_index, task.worker)
             return answer
@@ -140,7 +175,7 @@ class Dispatcher:
             indices = None if self._settings.is_iterable else task.indices
             self._meter.note_slow(answer.seconds, task.batch_index, task.worker, indices)
         # Last, because a state that is saved before this must still have the batch to come.
-        self._plan.delivered(task.batch_index, task.worker, answer.snapshot)
+        self._plan.delivered(task.batch_index, task.worker, answer.snapshot, len(answer.bad))
         return answer
 
     def _brief(self, worker: int) -> None:
@@ -148,22 +183,27 @@ class Dispatcher:
         start = self._plan.start(worker)._replace(shared_seed=self._shared_seed)
         self._pool.begin(worker, start, map(codec.dumps, self._plan.replays(worker)))
 
-    def _pull(self) -> None:
-        """Sends the sampler's next task. If that fails, the error takes the batch's place."""
+    def _pull(self) -> float:
+        """Sends the sampler's next task. If that fails, the error takes the batch's place.
+
+        Returns its share of a lane's window, which is infinite if reading ahead should end here.
+        """
         plan, schedule, batch_index = self._plan, self._schedule, -1
         try:
             pulled = next(plan.tasks, None)
             if pulled is None or (worker := schedule.choose_worker()) == NO_WORKER:
-                return
+                return math.inf
             batch_index, indices = pulled
             if self._settings.is_iterable:
                 batch_index = plan.next_in_lane(worker)
             body = codec.dumps((batch_index, indices, plan.param(batch_index)))
         except Exception as error:
             answer = Answer(ERROR, next(self._ids), value=error)
-            return schedule.add(Task(answer.id, batch_index, NO_WORKER, answer=answer))
+            schedule.add(Task(answer.id, batch_index, NO_WORKER, answer=answer))
+            return math.inf
         schedule.add(task := Task(next(self._ids), batch_index, worker, body))
         self._pool.submit(task, schedule.balanced)
+        return plan.share_of_window(indices) if plan.options.fetch_concurrency else 0
 
     def _rebalance(self) -> None:
         """Takes in what has arrived, and gives waiting tasks to idle workers."""
@@ -178,10 +218,22 @@ class Dispatcher:
             self._schedule.answer(self._answers.take(ready))
 
     def _receive(self) -> None:
-        """Waits for one answer, or for a dead worker to be replaced."""
-        timeout_s = self._settings.timeout_s or float("inf")
-        deadline, wait_s = perf_counter() + timeout_s, min(timeout_s, POLL_S)
+        """Takes one answer, unless a dead worker is replaced first."""
         self.is_torn = False
+        try:
+            ready = self._wait()
+        except BaseException:  # Ctrl-C or a timeout.
+            if self._plan.options.fetch_concurrency and not self.is_torn:
+                self._is_paused = True
+                self._pool.tell_all(PAUSE)
+            raise
+        self.is_torn = True
+        if ready >= 0:
+            self._schedule.answer(self._answers.take(ready))
+
+    def _wait(self) -> int:
+        timeout_s = self._settings.timeout_s or math.inf
+        deadline, wait_s = perf_counter() + timeout_s, min(timeout_s, POLL_S)
         while (ready := self._answers.poll(wait_s)) < 0:
             hung_up, now = ready == native.HUNG_UP, perf_counter()
             if (hung_up or now >= self._check_at) and self._watch(hung_up):
@@ -189,9 +241,7 @@ class Dispatcher:
             if now >= deadline:
                 raise RuntimeError(self._describe_timeout())
             wait_s = min(deadline - now, POLL_S)
-        self.is_torn = True
-        if ready >= 0:
-            self._schedule.answer(self._answers.take(ready))
+        return ready
 
     def _watch(self, hung_up: bool) -> bool:
         """Raises if a worker has died, or replaces it and returns True."""
@@ -211,7 +261,8 @@ class Dispatcher:
         self._take_arrived()
         report = self._pool.describe_death(worker, self._describe_work(worker))
         meter, allowed = self._meter, self._plan.options.max_worker_restarts
-        if meter.restarts >= allowed:
+        is_explained = self._look_for_crashing_sample(worker, report)
+        if meter.restarts - self._crash_count >= allowed:
             spent = f"\nAll {allowed} restarts that max_worker_restarts allows were used."
             raise WorkerDiedError(report + spent if allowed else report)
         self._read_times()
@@ -225,12 +276,29 @@ class Dispatcher:
         self._brief(worker)
         for task in self._schedule.unanswered[worker].values():
             self._pool.submit(task, self._schedule.balanced)
-        warnings.warn(
-            f"{report}\nshmloader replaced it and loads its batches again "
-            f"(restart {meter.restarts} of {allowed}).",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        if not is_explained:
+            warnings.warn(
+                f"{report}\nshmloader replaced it and loads its batches again "
+                f"(restart {meter.restarts - self._crash_count} of {allowed}).",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _look_for_crashing_sample(self, worker: int, report: str) -> bool:
+        """Whether this death has found one. That counts as a bad sample, and not as a restart.
+
+        One death may be chance, so its tasks are first tried again, one sample at a time.
+        """
+        allowed, tasks = self._plan.options.max_bad_samples, self._schedule.unanswered[worker]
+        position, oldest = -1, next(iter(tasks.values()), None)
+        if oldest and oldest.crashes is not None and self._crash_count <= allowed:
+            position = self._pool.sample_in_hand(worker)
+            if position >= 0:
+                oldest.crashes[position] = report.partition("\n")[0].strip()
+                self._crash_count += 1
+        for task in tasks.values() if allowed else ():
+            task.crashes = task.crashes or {}
+        return position >= 0
 
     def _stop_receiver(self) -> None:
         receiver, self._answers = self._answers, self._pool.answers
@@ -267,6 +335,7 @@ class Dispatcher:
     def close(self) -> None:
         """Comes after asking the pool to stop, which is what wakes the background receiver."""
         self._meter.refresh = None
+        self._meter.finish()
         self._schedule = Schedule(0, 0, in_order=True, balanced=False)
         self._stop_receiver()
         self._read_times()

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import astuple
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from shmloader._base import seeding, torch_private
+from shmloader._fetch import loads_in_bulk
 from shmloader._transport import Start
 
 from .options import HasOptions, Options
@@ -50,6 +53,8 @@ class EpochPlan:
     seed: int | None = None  # If set, it replaces the draws from the loader's generator.
     epoch: int
     first_lane = 0
+    world_size = 1
+    bad_count = 0  # Of the samples left out of the batches that were delivered or dropped.
     tasks: Iterator[tuple[int, Any]]  # Pairs of a batch index and what the sampler gave.
 
     def open(
@@ -68,10 +73,35 @@ class EpochPlan:
             self._param_key = (int(batch_seed), epoch)
         self.is_seeded = batch_seed is not None
         self._sent = [0] * max(loader.num_workers, 1)  # By lane.
+        self._is_batched = loader.batch_sampler is not None
+        self._in_bulk = (
+            self._is_batched
+            and bool(self.options.fetch_concurrency)
+            and loads_in_bulk(loader.dataset)
+        )
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.world_size = torch.distributed.get_world_size()
         counter.started += 1
 
+    def share_of_window(self, indices: Any) -> float:
+        """How much of one lane's reading ahead a task fills, with `fetch_concurrency`.
+
+        The window is four times the concurrency, so that a slow sample idles no other thread.
+        """
+        if self._in_bulk:
+            count = 2
+        else:
+            count = max(operator.length_hint(indices), 1) if self._is_batched else 1
+        return count / (4 * (self.options.fetch_concurrency or 1))
+
     def start(self, lane: int) -> Start:
-        return Start(self.epoch, lane, self._seed_key)
+        concurrency, skips = (
+            int(self.options.fetch_concurrency or 0),
+            self.options.max_bad_samples > 0,
+        )
+        return Start(
+            self.epoch, lane, self._seed_key, concurrency=concurrency, skips_bad_samples=skips
+        )
 
     def next_in_lane(self, lane: int) -> int:
         """An iterable dataset's batches are numbered by lane, so that timing has no part in it."""
@@ -90,8 +120,11 @@ class EpochPlan:
         """The batch index, indices and param of each batch that a lane must redo and discard."""
         return iter(())
 
-    def delivered(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
-        """The loop got this batch."""
+    def delivered(
+        self, batch_index: int, lane: int, snapshot: dict[str, Any] | None, bad_count: int
+    ) -> None:
+        """The loop got this batch, or all of its samples were bad."""
+        self.bad_count += bad_count
 
     def failed(self, batch_index: int, lane: int) -> None:
         """The loop got an exception in this batch's place."""

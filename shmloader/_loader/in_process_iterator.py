@@ -11,12 +11,14 @@ from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, native, torch_private
 from shmloader._fetch import BatchRunner, CallerHost, NestedHost
-from shmloader._transport import END
+from shmloader._transport import BATCH, END, ERROR, Answer
 
+from . import bad_samples
 from .epoch_plan import EpochPlan, plan_epoch
-from .iterator_base import LoaderIterator, warn_of_stop_iteration
+from .iterator_base import LoaderIterator, raise_error, warn_of_stop_iteration
 from .meter import Meter
 from .options import BadOption
+from .read_ahead import ReadAhead
 from .resources import resources_of
 
 _LEAST_RECYCLED_BYTES = 1 << 20
@@ -43,6 +45,13 @@ class InProcessIterator(LoaderIterator):
             )
         self._host = self._host or CallerHost()
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
+        self._meter.watch_caches(self._dataset)
+        self._reader: ReadAhead | None = None
+        if plan.options.fetch_concurrency:
+            self._host.has_warned_of_threads = True  # The loader did, when it was built.
+            # Inside another loader's worker, our worker info holds only while a batch is made.
+            self._reader = ReadAhead(plan, self._runner, window=0 if loader.num_workers else 1)
+            resources_of(loader).lifetimes.add(self._reader)
         for replay in plan.replays(0):
             with contextlib.suppress(Exception):  # The loop had this error before the resume.
                 self._runner.run(*replay)
@@ -51,36 +60,58 @@ class InProcessIterator(LoaderIterator):
         InProcessIterator.__init__(self, loader, plan_epoch(loader))
 
     def _next_data(self) -> Any:
-        asked_at, plan = perf_counter(), self._plan
-        if (pulled := next(plan.tasks, None)) is None:
-            self._finish()
-            raise StopIteration
-        batch_index, indices = pulled
-        if self._is_iterable:
-            batch_index = plan.next_in_lane(0)
-        try:
-            param, loading_at = plan.param(batch_index), perf_counter()
-            kind, batch, snapshot = self._runner.run(batch_index, indices, param)
-            if self._pin_memory:
-                batch = torch_private.pin(batch, self._pin_memory_device)
-        except StopIteration as error:
+        asked_at, plan, reader = perf_counter(), self._plan, self._reader
+        while True:
+            if (pulled := reader.next_task() if reader else next(plan.tasks, None)) is None:
+                self._finish()
+                raise StopIteration
+            batch_index, indices = pulled
+            if self._is_iterable:
+                batch_index = plan.next_in_lane(0)
+            try:
+                param = reader.param() if reader else plan.param(batch_index)
+                loading_at = perf_counter()
+                kind, batch, snapshot, bad = self._runner.run(batch_index, indices, param)
+                if bad:
+                    self._admit(Answer(kind, 0, bad=bad))
+                if self._pin_memory:
+                    batch = torch_private.pin(batch, self._pin_memory_device)
+            except BaseException as error:
+                self._on_error(error, batch_index, indices)
+                raise
+            snapshot = snapshot and copy.deepcopy(snapshot)
+            if kind == END:
+                plan.lane_ended(0, snapshot)
+                self._finish()
+                raise StopIteration
+            if kind == BATCH:
+                self._record(asked_at, loading_at, batch_index, indices, batch)
+            plan.delivered(batch_index, 0, snapshot, len(bad))
+            if kind == BATCH:
+                return batch
+
+    def _admit(self, answer: Answer) -> None:
+        bad_samples.admit(answer, self._plan, self._meter)
+        if answer.kind == ERROR:
+            raise_error(answer)
+
+    def _on_error(self, error: BaseException, batch_index: int, indices: Any) -> None:
+        if isinstance(error, StopIteration):
             warn_of_stop_iteration(self._runner.explain(error, indices))
             self._finish()
-            raise
-        except Exception:
-            plan.failed(batch_index, 0)
-            raise
-        snapshot = snapshot and copy.deepcopy(snapshot)
-        if kind == END:
-            plan.lane_ended(0, snapshot)
-            self._finish()
-            raise StopIteration
-        self._record(asked_at, loading_at, batch_index, indices, batch)
-        plan.delivered(batch_index, 0, snapshot)
-        return batch
+        elif isinstance(error, Exception):
+            self._plan.failed(batch_index, 0)
+            if self._reader:  # Its traceback does not show which sample a thread was given.
+                notes = getattr(error, "__notes__", [])
+                vars(error)["__notes__"] = [*notes, self._runner.explain(error, indices)]
+        elif self._reader:
+            self._reader.interrupted()
 
     def _finish(self) -> None:
         self._plan.finish()
+        self._meter.finish()
+        if self._reader:
+            self._reader.stop()
         self._lender.rest()  # An idle loader keeps nothing.
 
     def _record(

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 
 from shmloader._base import torch_private
-from shmloader._transport import Job
+from shmloader._transport import Answer, Job
 
 
 class LoaderIterator(torch_private.BaseIterator):
@@ -22,3 +22,12 @@ def warn_of_stop_iteration(detail: str) -> None:
         RuntimeWarning,
         stacklevel=4,
     )
+
+
+def raise_error(answer: Answer) -> None:
+    if isinstance(answer.value, StopIteration):
+        warn_of_stop_iteration(str(answer.value))
+    try:
+        raise answer.value
+    finally:
+        answer.value = None  # Or a cycle through these frames would keep the workers alive.

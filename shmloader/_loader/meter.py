@@ -6,15 +6,44 @@ import contextlib
 import heapq
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 from weakref import WeakMethod
 
 import psutil
 
+from shmloader._base import fields
+from shmloader._datasets import stores_behind
+
 _SLOWEST_KEPT = 5
 
 Times = tuple[float, ...]  # Fetch, collate, hand-off, idle.
+
+
+@dataclass(frozen=True)
+class BadSample:
+    index: Any
+    error: Exception
+    """What the dataset raised, with its traceback in the text."""
+
+    def __str__(self) -> str:
+        lines = str(self.error.__cause__ or self.error).strip().splitlines() or [""]
+        return f"index {fields.short(self.index)}: {lines[-1]}"
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Of all the CachedDatasets behind a loader. Hits and misses are this epoch's."""
+
+    hits: int
+    misses: int
+    samples: int
+    bytes: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
 
 
 class Meter:
@@ -35,7 +64,29 @@ class Meter:
         self.slow_s = -1.0
         # Brings `times` up to date while workers run. Weak, or it would keep them and the dataset.
         self.refresh: WeakMethod[Callable[[], None]] | None = None
+        self.bad_samples: list[BadSample] = []
+        self._stores: list[Any] = []
+        self._cache_at_start = self._cache_at_end = self._read_caches()
         self._empty = True
+
+    def watch_caches(self, dataset: Any) -> None:
+        self._stores = stores_behind(dataset)
+        self._cache_at_start = self._read_caches()
+
+    def _read_caches(self) -> list[int]:
+        return [sum(counts) for counts in zip(*(s.counts() for s in self._stores), strict=True)]
+
+    def finish(self) -> None:
+        """Another loader may go on to read the same caches."""
+        self._cache_at_end, self._stores = self._read_caches() or self._cache_at_end, []
+
+    def cache(self) -> CacheStats | None:
+        if not self._cache_at_start:
+            return None
+        hits, misses, samples, size = self._read_caches() or self._cache_at_end
+        return CacheStats(
+            hits - self._cache_at_start[0], misses - self._cache_at_start[1], samples, size
+        )
 
     def following(self, epoch: int, lanes: int) -> Meter:
         """The next epoch's. It starts with this one's memory readings."""

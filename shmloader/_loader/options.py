@@ -3,12 +3,34 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+from shmloader._base import require_callable, require_int
+
+_NEED_A_MAP = {
+    "max_worker_restarts": "the batches that a dead worker had read from an IterableDataset cannot "
+    "be read again",
+    "fetch_concurrency": "an IterableDataset has one iterator, which gives one sample at a time",
+    "max_bad_samples": "an IterableDataset's samples have no index, and its iterator usually ends "
+    "when it raises",
+}
+
+
+def warn_if_seeds_cannot_hold(options: Options) -> None:
+    if options.fetch_concurrency and options.batch_seed is not None:
+        warnings.warn(
+            "With fetch_concurrency, samples that load at once share the global random generators, "
+            "so batch_seed cannot make their draws repeatable. Batches stay exact only if "
+            "__getitem__ draws from none: augment in collate_fn, or from a generator that you seed "
+            "with the index and get_batch_info().epoch.",
+            stacklevel=3,
+        )
 
 
 class BadOption(ValueError, AssertionError):
@@ -18,12 +40,18 @@ class BadOption(ValueError, AssertionError):
 class HasOptions:
     """Marks our loaders. Under `install()`, another's attributes are not our options."""
 
+    # For loaders that were pickled before these existed.
+    fetch_concurrency: int | None = None
+    max_bad_samples: int = 0
+
 
 class Options(NamedTuple):
     initial_ring_bytes: int | None = None
     batch_seed: int | None = None
     batch_param_fn: Callable[[np.random.Generator], Any] | None = None
     max_worker_restarts: int = 0
+    fetch_concurrency: int | None = None
+    max_bad_samples: int = 0
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> Options:
@@ -34,26 +62,12 @@ class Options(NamedTuple):
         require_int("batch_seed", options.batch_seed, least=None, optional=True)
         require_int("max_worker_restarts", options.max_worker_restarts, least=0)
         require_callable("batch_param_fn", options.batch_param_fn)
-        if options.max_worker_restarts and isinstance(loader.dataset, IterableDataset):
-            raise ValueError(
-                "max_worker_restarts needs a map-style dataset: the batches that a dead worker "
-                "had read from an IterableDataset cannot be read again"
-            )
+        require_int("fetch_concurrency", options.fetch_concurrency, least=1, optional=True)
+        require_int("max_bad_samples", options.max_bad_samples, least=0)
+        for name, reason in _NEED_A_MAP.items():
+            if getattr(options, name) and isinstance(loader.dataset, IterableDataset):
+                raise ValueError(f"{name} needs a map-style dataset: {reason}")
         return options
-
-
-def require_int(name: str, value: Any, least: int | None, optional: bool = False) -> None:
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int{' or None' * optional}, not {value!r}")
-    if least is not None and int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-
-
-def require_callable(name: str, value: Any) -> None:
-    if value is not None and not callable(value):
-        raise TypeError(f"{name} must be callable or None, not {value!r}")
 
 
 def check_stock_arguments(**given: Any) -> None:

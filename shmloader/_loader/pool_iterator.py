@@ -14,12 +14,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from shmloader._pool import ProcessPool
-from shmloader._transport import BATCH, Answer, WorkerDiedError
+from shmloader._transport import BATCH, WorkerDiedError
 
 from .dispatcher import Dispatcher, Settings
 from .epoch_plan import EpochPlan, plan_epoch
 from .in_process_iterator import InProcessIterator
-from .iterator_base import LoaderIterator, warn_of_stop_iteration
+from .iterator_base import LoaderIterator, raise_error
 from .lifetime import CLOSED, INTERRUPTED, Lifetime
 from .options import Options
 from .resources import resources_of
@@ -94,11 +94,12 @@ class PoolIterator(LoaderIterator):
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         owned, self._plan = resources_of(loader), plan
         self._meter = owned.meter = owned.meter.following(plan.epoch, self._num_workers)
+        self._meter.watch_caches(self._dataset)
         owned.rings.begin_epoch()
         failed = dispatcher.begin(plan, self._meter, None if is_first else self._shared_seed)
         self._life.ending = None
         if failed is not None:
-            _raise(failed)  # Stock raises a sampler's first error from iter().
+            raise_error(failed)  # Stock raises a sampler's first error from iter().
 
     def _next_data(self) -> Any:
         if self._life.pid != os.getpid():
@@ -127,10 +128,11 @@ class PoolIterator(LoaderIterator):
         if answer is None:
             self._finish(life.dispatcher)
             raise StopIteration
-        return answer.value if answer.kind == BATCH else _raise(answer)
+        return answer.value if answer.kind == BATCH else raise_error(answer)
 
     def _finish(self, dispatcher: Dispatcher) -> None:
         self._plan.finish()
+        self._meter.finish()
         if self._persistent_workers:
             return self._life.rings.rest(self._num_workers)
         # The last chance to read their memory, but too slow for each of many short epochs.
@@ -152,12 +154,3 @@ class PoolIterator(LoaderIterator):
     def __del__(self) -> None:
         if (life := vars(self).get("_life")) and life.pool and not life.pool.stopped:
             life.end(StopIteration)
-
-
-def _raise(answer: Answer) -> None:
-    if isinstance(answer.value, StopIteration):
-        warn_of_stop_iteration(str(answer.value))
-    try:
-        raise answer.value
-    finally:
-        answer.value = None  # Or a cycle through these frames would keep the workers alive.

@@ -22,7 +22,7 @@ class Schedule:
         self.balanced = balanced
         self.undelivered: dict[int, Task] = {}
         self.unanswered: list[dict[int, Task]] = [{} for _ in range(num_workers)]
-        self._capacity = capacity
+        self.capacity = capacity
         self._in_order = in_order
         self._turns = deque(range(num_workers))  # The workers that have not ended; next one first.
         self._turns.rotate(-first_worker)
@@ -40,7 +40,7 @@ class Schedule:
         if self.balanced:
             turns.rotate(-turns.index(self._soonest_done()))
         elif not self._in_order:
-            share = self._capacity // len(turns)
+            share = self.capacity // len(turns)
             turns.rotate(-next((i for i, w in enumerate(turns) if self._held[w] < share), 0))
         turns.rotate(-1)
         return turns[-1]

@@ -25,7 +25,7 @@ class Decode:
         if answer.kind == ERROR:
             answer.value = value.rebuild()
         else:
-            answer.value, answer.snapshot = value
+            answer.value, answer.snapshot, answer.bad = value
 
     def where(self, answer: Answer) -> str:
         return f"in the main process, receiving from DataLoader worker process {answer.worker}"

@@ -11,6 +11,7 @@ import numpy as np
 
 from shmloader._base import fields
 
+from .meter import BadSample, CacheStats
 from .resources import Resources
 
 # A loop that waits for less than this share of its time has nothing to gain from the loader.
@@ -59,6 +60,8 @@ class Stats:
     held_bytes: int
     """The part of `ring_bytes` that is in batches which are still referenced."""
     restarts: int
+    bad_samples: tuple[BadSample, ...] = ()
+    cache: CacheStats | None = None
 
     @property
     def verdict(self) -> str:
@@ -128,6 +131,13 @@ class Stats:
                 f"Slow: batch {slow.batch_index} took {slow.seconds * 1000:.1f} ms in worker "
                 f"{slow.worker}{indices}"
             )
+        if cache := self.cache:
+            lines.append(
+                f"Cache: {cache.hit_rate:.0%} of {cache.hits + cache.misses} reads were hits. It "
+                f"holds {cache.samples} samples in {fields.size(cache.bytes)}."
+            )
+        if bad := self.bad_samples:
+            lines.append(f"Left out: {len(bad)} bad samples. The first is {bad[0]}")
         return "\n".join([*lines, f"Verdict: {self.verdict}"])
 
 
@@ -152,6 +162,8 @@ def snapshot(owned: Resources) -> Stats:
         ring_bytes=ring_bytes,
         held_bytes=held_bytes,
         restarts=meter.restarts,
+        bad_samples=tuple(meter.bad_samples),
+        cache=meter.cache(),
     )
 
 

@@ -18,7 +18,17 @@ from multiprocessing import util
 from typing import Any
 
 from shmloader._base import cgroups, native, torch_private
-from shmloader._transport import BEGIN, FETCH, REPLAY, Job, RingStore, Start, Task, codec
+from shmloader._transport import (
+    BEGIN,
+    FETCH,
+    PROBE,
+    REPLAY,
+    Job,
+    RingStore,
+    Start,
+    Task,
+    codec,
+)
 
 from . import job_pickling, open_files, signals, worker_process
 from .mailbox import Mailbox
@@ -69,13 +79,22 @@ class ProcessPool:
 
     def submit(self, task: Task, cancellable: bool) -> None:
         worker = self.workers[task.worker]
-        if cancellable:
-            task.ticket = worker.tickets
-            worker.tickets += 1
+        if task.crashes is not None:
+            return worker.port.send(PROBE, task.id, -1, codec.dumps((task.body, task.crashes)))
+        task.ticket = worker.tickets if cancellable else -1
+        worker.tickets += cancellable
         worker.port.send(FETCH, task.id, task.ticket, task.body)
 
+    def tell_all(self, kind: int) -> None:
+        for worker in self.workers:
+            if not worker.closed:
+                worker.port.send(kind, 0, -1, b"")
+
+    def sample_in_hand(self, worker_id: int) -> int:
+        return self.workers[worker_id].port.sample_in_hand()
+
     def cancel(self, task: Task) -> bool:
-        return self.workers[task.worker].port.claim(task.ticket)
+        return task.crashes is None and self.workers[task.worker].port.claim(task.ticket)
 
     def usage(self, worker_id: int) -> tuple[int | None, tuple[float, ...]]:
         worker = self.workers[worker_id]

@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import operator
 import os
+import re
 import runpy
 import select
 import signal
@@ -32,6 +33,8 @@ from .job_pickling import Shipment
 GRACE_S = 5.0
 # What they get where stock gives none: at exit, and after Ctrl-C.
 SHORT_GRACE_S = 0.1
+# As faulthandler shows a thread of an executor that waits for work.
+_IDLE_THREAD = re.compile(r"Thread 0x.*\n.*futures/thread.py.* in _worker\n(  .*\n)*\n?")
 _STACK_WAIT_S = 0.3
 _UNKNOWN_EXIT = 255
 _SERVER_DIED = (
@@ -163,7 +166,8 @@ class WorkerProcess:
             os.kill(self.process.pid or 0, signals.STACK)
             wait_readable([self._stack_fd], _STACK_WAIT_S)
             time.sleep(0.05)  # It comes in many small writes.
-        return self._read_stack_pipe().partition("\nExtension modules:")[0].strip()
+        text = self._read_stack_pipe().partition("\nExtension modules:")[0]
+        return _IDLE_THREAD.sub("", text).strip()
 
     def _read_stack_pipe(self) -> str:
         try:

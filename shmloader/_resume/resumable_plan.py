@@ -48,7 +48,7 @@ class ResumablePlan(EpochPlan):
         snapshot_every: int,
         on_open: Callable[[Any, ResumablePlan], None],
     ) -> None:
-        self.seed = record["seed"]
+        self.seed, self.bad_count = record["seed"], record.get("bad_samples", 0)
         self._lanes = len(record["counts"])
         # Replaced whole and never changed, so that a signal handler can save it at any moment.
         self._place = record, snapshots + [None] * (self._lanes - len(snapshots))
@@ -113,14 +113,19 @@ class ResumablePlan(EpochPlan):
         """It counts once the loop has gone on, for it may be a signal handler's call to save."""
         self._failures.append((batch_index, lane))
 
-    def delivered(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
+    def delivered(
+        self, batch_index: int, lane: int, snapshot: dict[str, Any] | None, bad_count: int
+    ) -> None:
         while self._failures:
             self._count(*self._failures.pop(0), None)
+        self.bad_count += bad_count
         self._count(batch_index, lane, snapshot)
 
     def _count(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
         record, snapshots = dict(self._place[0]), self._place[1]
         position = batch_index - self._skipped
+        if self.bad_count:
+            record["bad_samples"] = self.bad_count
         if snapshot is not None:
             snapshots = _with(snapshots, lane, snapshot)
         if self._is_iterable and lane >= 0:

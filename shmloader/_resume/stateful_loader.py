@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from shmloader._loader import DataLoader, next_epoch, options
+from shmloader._base import require_int
+from shmloader._loader import DataLoader, next_epoch
 
 from . import state_format
 from .resumable_plan import Record, ResumablePlan, Snapshots, count_delivered, new_record
@@ -45,9 +46,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
         batch_seed: int | None = None,
         batch_param_fn: Callable[[np.random.Generator], Any] | None = None,
         max_worker_restarts: int = 0,
+        fetch_concurrency: int | None = None,
+        max_bad_samples: int = 0,
         **kwargs: Any,
     ) -> None:
-        options.require_int("snapshot_every_n_steps", snapshot_every_n_steps, 0, optional=True)
+        require_int("snapshot_every_n_steps", snapshot_every_n_steps, 0, optional=True)
         super().__init__(
             dataset,
             *args,
@@ -55,6 +58,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
             batch_seed=batch_seed,
             batch_param_fn=batch_param_fn,
             max_worker_restarts=max_worker_restarts,
+            fetch_concurrency=fetch_concurrency,
+            max_bad_samples=max_bad_samples,
             **kwargs,
         )
         self.snapshot_every_n_steps = snapshot_every_n_steps

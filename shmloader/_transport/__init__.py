@@ -3,16 +3,37 @@
 from . import codec, reducers
 from .arena import Arena, Descriptor
 from .failure import Failure, WorkerDiedError
-from .protocol import BATCH, BEGIN, END, ERROR, FETCH, REPLAY, Answer, Job, Start, Task
+from .protocol import (
+    BATCH,
+    BEGIN,
+    CANCEL,
+    EMPTY,
+    END,
+    ERROR,
+    FETCH,
+    PAUSE,
+    PROBE,
+    REPLAY,
+    RESUME,
+    Answer,
+    Job,
+    Start,
+    Task,
+)
 from .ring_store import RingStore
 
 __all__ = [
     "BATCH",
     "BEGIN",
+    "CANCEL",
+    "EMPTY",
     "END",
     "ERROR",
     "FETCH",
+    "PAUSE",
+    "PROBE",
     "REPLAY",
+    "RESUME",
     "Answer",
     "Arena",
     "Descriptor",

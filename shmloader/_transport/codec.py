@@ -40,7 +40,8 @@ def remember_copy(key: int, definition: Any) -> None:
 
 
 def _original(key: int) -> Any:
-    return _originals[key]
+    """A cache gives what one worker has pickled to the others too."""
+    return next((copy for known, copy in _copies.values() if known == key), None) or _originals[key]
 
 
 def _reduce_unusual(obj: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
@@ -12,11 +12,17 @@ from . import codec
 BEGIN: Final = 0  # The fields of a Start. No answer.
 FETCH: Final = 1  # A Task's body. One answer, with the task's id.
 REPLAY: Final = 2  # Like FETCH, but the batch was delivered before a resume. No answer.
+PROBE: Final = 3  # A Task's (body, crashes). Like FETCH, but one sample at a time.
+# To a worker that loads ahead.
+CANCEL: Final = 4  # The tasks before this are no longer wanted. Each still gets an answer.
+PAUSE: Final = 5  # Start no sample until the next message, which may be RESUME.
+RESUME: Final = 6
 
-# From a worker.
-BATCH: Final = 3  # (batch, dataset snapshot or None)
-END: Final = 4  # (None, dataset snapshot or None): its copy of an iterable dataset has ended.
-ERROR: Final = 5  # A Failure.
+# From a worker. The first three carry (batch, dataset snapshot or None, bad samples).
+BATCH: Final = 7
+END: Final = 8  # Its copy of an iterable dataset has ended.
+EMPTY: Final = 9  # Every sample of the batch was bad.
+ERROR: Final = 10  # A Failure.
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Start(NamedTuple):
     snapshot_every: int = 0  # How many of its batches lie between two dataset snapshots.
     snapshot: dict[str, Any] | None = None  # Of the dataset, to resume from.
     shared_seed: int | None = None  # For DataPipes, from the second epoch on.
+    concurrency: int = 0  # How many samples it loads at once; 0 for no threads at all.
+    skips_bad_samples: bool = False
 
 
 @dataclass(slots=True)
@@ -56,6 +64,7 @@ class Answer:
     worker: int = -1
     value: Any = None  # The batch, or the exception to raise.
     snapshot: dict[str, Any] | None = None
+    bad: Sequence[tuple[Any, Any]] = ()  # The index and the Failure of each sample left out.
 
 
 @dataclass(slots=True)
@@ -68,6 +77,8 @@ class Task:
     body: bytes = b""  # The pickle of (batch_index, indices, param).
     ticket: int = -1  # Its place among its worker's tasks, if it can be cancelled.
     answer: Any = None
+    # After its worker has died: by position, the samples that were found to crash one, and how.
+    crashes: dict[int, str] | None = None
 
     def indices(self) -> Any:
         return codec.loads(self.body)[1]

@@ -117,8 +117,9 @@ def test_idle_loaders_and_dropped_batches_keep_no_memory(tmp_path):
             assert sum(len(batch) for batch in iterators[-1]) == 200
             next(iter(DataLoader(table, 10)))
         assert memory_bytes() - before < 20 << 20
-        batches = iter(DataLoader(table, 10))
-        list(zip(range(15), batches))
+        for _ in range(5):
+            iterators.append(iter(DataLoader(table, 10)))
+            list(zip(range(5), iterators[-1]))
         assert memory_bytes() - before < 100 << 20
     """
     run(script(tmp_path, source))
@@ -128,3 +129,18 @@ def test_a_gather_in_a_worker_is_written_into_the_ring(any_workers):
     batches = list(DataLoader(TensorDataset(TABLE[:64]), 8, **any_workers))
     assert all(is_filled(batch, n, 8) for n, (batch,) in enumerate(batches))
     assert all(is_in_ring(region_of(batch.data_ptr())) == bool(any_workers) for (batch,) in batches)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collates_scratch_memory_is_neither_kept_with_its_result_nor_committed(tmp_path, workers):
+    source = f"""
+        def collate(rows):
+            for _ in rows:
+                torch.ones(9 << 20)
+            scratch = torch.empty(100 << 20)
+            return scratch[:300_000].zero_().clone(), memory_bytes()
+        before = memory_bytes()
+        kept = list(DataLoader(range(60), 3, num_workers={workers}, collate_fn=collate))
+        assert max(memory_bytes(), *(size for _, size in kept)) - before < 150 << 20
+    """
+    run(script(tmp_path, source))

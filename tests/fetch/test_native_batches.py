@@ -274,3 +274,32 @@ def test_random_samples_are_collated_as_in_stock(samples, as_arrays):
         shmloader.numpy_collate if as_arrays else None,
     )
     assert_as_in_stock(dataset, [list(range(len(samples)))], collate_fn=collate)
+
+
+@pytest.mark.parametrize("dtype", ["?", "f2", "f4", "f8", "c8"])
+@pytest.mark.parametrize("shape", [(LENGTH,), (LENGTH, 2), (LENGTH, 2, 2)])
+@pytest.mark.parametrize("collate", [None, shmloader.numpy_collate])
+def test_bytes_that_a_conversion_would_change(dtype, shape, collate):
+    patterns = np.array([0x7E01FFFF, 0x7F800001, 0xFF0002FF, 0x7FF00000], np.uint32)
+    table = np.resize(patterns.view(dtype), shape[::-1]).T
+    for dataset in (table, np.ascontiguousarray(table), torch.from_numpy(table)):
+        assert_as_in_stock(dataset, [[0, 1, 2], [5], [3, 4]], collate_fn=collate)
+
+
+def test_a_column_whose_storage_was_freed_raises_as_in_stock():
+    column = ROWS.clone()
+    column.untyped_storage().resize_(0)
+    assert_as_in_stock(data.TensorDataset(ROWS, column), [[0, 1]])
+
+
+def test_a_mode_that_a_workers_collate_enters_sees_the_stack():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is torch.stack else result
+
+    def collate(rows):
+        with Doubling():
+            return data.default_collate(rows)
+
+    assert_as_in_stock(ROWS, [[0, 1]], collate_fn=collate, num_workers=1)

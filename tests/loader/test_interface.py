@@ -10,6 +10,7 @@ from support.datasets import Computed, Sharded, filled, identity, is_filled
 from support.processes import descriptors, is_running, pids_of, run, shared_file_bytes
 
 EXTRAS = {"initial_ring_bytes", "batch_seed", "batch_param_fn", "max_worker_restarts"}
+EXTRAS |= {"fetch_concurrency", "max_bad_samples"}
 
 
 def public(names):
@@ -42,6 +43,11 @@ def test_only_the_options_are_new_public_attributes():
         ("batch_param_fn", 3),
         ("max_worker_restarts", -1),
         ("max_worker_restarts", None),
+        ("fetch_concurrency", 0),
+        ("fetch_concurrency", 2.0),
+        ("fetch_concurrency", True),
+        ("max_bad_samples", -1),
+        ("max_bad_samples", None),
         ("num_workers", -1),
         ("num_workers", 1.5),
         ("prefetch_factor", 0),
@@ -62,9 +68,10 @@ def test_a_bad_argument_is_named(name, value):
         DataLoader(**{"dataset": range(2), "num_workers": 1, name: value})
 
 
-def test_restarts_are_refused_for_a_stream():
-    with pytest.raises(ValueError, match="max_worker_restarts"):
-        DataLoader(Sharded(2, identity), max_worker_restarts=1)
+@pytest.mark.parametrize("name", ["max_worker_restarts", "fetch_concurrency", "max_bad_samples"])
+def test_options_that_need_indices_are_refused_for_a_stream(name):
+    with pytest.raises(ValueError, match=f"{name} needs a map-style dataset: .*IterableDataset"):
+        DataLoader(Sharded(2, identity), **{name: 1})
 
 
 @pytest.mark.parametrize("persistent", [False, True])

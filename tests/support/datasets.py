@@ -1,5 +1,6 @@
 """Datasets that spawned workers can import."""
 
+import asyncio
 import random
 
 import numpy as np
@@ -25,6 +26,12 @@ class Computed(Dataset):
 class ComputedInBulk(Computed):
     def __getitems__(self, indices):
         return [self.function(index) for index in reversed(indices)][::-1]
+
+
+class Later(Computed):
+    async def __getitem__(self, index):
+        await asyncio.sleep(0.001 * (index % 2))
+        return self.function(index)
 
 
 class Sharded(IterableDataset):

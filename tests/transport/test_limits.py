@@ -179,3 +179,13 @@ def test_kept_labels_do_not_hold_the_address_space_of_dropped_images(tmp_path):
     print(len(labels), len(bytearray(350 << 20)) >> 20)
     """
     assert run(script(tmp_path, LIMIT_ADDRESS_SPACE + source)).stdout == "80 350\n"
+
+
+def test_a_cache_stops_short_of_a_cgroups_limit(tmp_path, cgroup):
+    source = """
+        cached = shmloader.CachedDataset(Computed(16_000, filled), 1 << 40)
+        loader = DataLoader(cached, 16, num_workers=2)
+        print(sum(is_filled(batch, n, 16) for _ in range(2) for n, batch in enumerate(loader)))
+        print(0 < loader.stats().cache.hit_rate < 0.6, len(bytearray(b"x") * (80 << 20)) >> 20)
+    """
+    assert run(cgroup(script(tmp_path, source))).stdout == "2000\nTrue 80\n"

@@ -8,9 +8,9 @@ import torch
 import transformers
 from accelerate import skip_first_batches
 
-from shmloader import DataLoader, StatefulDataLoader, get_batch_info
+from shmloader import CachedDataset, DataLoader, StatefulDataLoader, get_batch_info
 from support.compare import assert_same, seed_everything
-from support.datasets import Computed, Sharded, draws
+from support.datasets import Computed, Later, Sharded, draws
 from support.processes import run, script
 from support.proof import carried_by_our_pool, in_our_worker
 from support.training import WIDTH, example, fit, ours_and_stock, regression
@@ -202,3 +202,14 @@ def test_another_library_may_have_decorated_accelerates_functions(tmp_path, deco
         print(*data_loader.prepare_data_loader(loader))
     """
     assert run(script(tmp_path, source)).stdout == "tensor([True])\n" * 2
+
+
+@pytest.mark.filterwarnings("ignore:A bad sample")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_concurrency_a_cache_and_bad_samples_survive_prepare(workers):
+    cached = CachedDataset(Later(12, lambda index: None if 1 < index < 5 else index), 1 << 20)
+    options = {"num_workers": workers, "fetch_concurrency": 4, "max_bad_samples": 3}
+    loader = prepare(DataLoader(cached, 2, **options))
+    for _ in range(2):
+        assert torch.cat(list(loader)).tolist() == [0, 1, *range(5, 12)]
+    assert (loader.stats().cache.hits, len(loader.stats().bad_samples)) == (9, 3)

@@ -5,8 +5,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import shmloader
 from support.compare import seed_everything
+from support.datasets import Computed
 from support.processes import run, script
-from support.training import WIDTH, ours_and_stock, regression
+from support.training import WIDTH, example, ours_and_stock, regression
 
 QUIET = {
     "logger": False,
@@ -54,6 +55,7 @@ def test_sampler_injection_keeps_the_pool_and_the_options(tmp_path, name):
             def training_step(self, batch, _):
                 loader = self.trainer.train_dataloader
                 assert type(loader) is shmloader.{name} and loader.max_worker_restarts == 2
+                assert (loader.fetch_concurrency, loader.max_bad_samples) == (3, 4)
                 index, epoch, param, is_ours = (column[0].item() for column in batch)
                 assert is_ours and epoch == self.current_epoch
                 indices, params = self.all_gather(index), self.all_gather(param)
@@ -65,7 +67,8 @@ def test_sampler_injection_keeps_the_pool_and_the_options(tmp_path, name):
         model = Model()
         model.unused, model.automatic_optimization = torch.nn.Linear(1, 1), False
         loader = shmloader.{name}(Computed(8, load), 2, shuffle=True, num_workers=1, batch_seed=1,
-                                  batch_param_fn=lambda rng: rng.random(), max_worker_restarts=2)
+                                  batch_param_fn=lambda rng: rng.random(), max_worker_restarts=2,
+                                  fetch_concurrency=3, max_bad_samples=4)
         lightning.Trainer(max_epochs=2, devices=2, strategy="ddp_fork", enable_checkpointing=False,
                           **{QUIET}).fit(model, loader)
     """
@@ -111,3 +114,17 @@ def test_resume_through_a_checkpoint(tmp_path, when, workers, distributed, limit
     for seed, path in enumerate(paths, 1):
         step = int(path.stem.partition("=")[2])
         assert fit(seed, path) == whole[step:], step
+
+
+@pytest.mark.filterwarnings("ignore:A bad sample")
+def test_fit_with_concurrency_a_cache_and_a_batch_that_is_dropped():
+    def load(index):
+        return None if index < 5 else example(index)
+
+    cached = shmloader.CachedDataset(Computed(24, load), 1 << 30)
+    loader = shmloader.DataLoader(cached, 4, num_workers=2, fetch_concurrency=3, max_bad_samples=5)
+    lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET).fit(
+        model := Model(), loader
+    )
+    assert [len(targets) for _, targets, _ in model.seen] == [3, 4, 4, 4, 4] * 2
+    assert loader.stats().cache.hits == 19

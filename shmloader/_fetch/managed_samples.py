@@ -1,0 +1,208 @@
+"""Loads a map dataset's samples with `fetch_concurrency` or `max_bad_samples`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from typing import Any
+
+from torch.utils.data import Subset
+
+from shmloader._base import fields
+from shmloader._transport import Failure, Job, Start, WorkerDiedError
+
+from . import batch_info
+from .concurrency import Call, Executor
+from .samples import MapSamples, NothingLeft, Stopped, loads_in_bulk, read_subset
+
+# While it waits for a sample, a worker looks this often for new tasks and for a request to stop.
+_POLL_S = 0.005
+
+
+class ManagedSamples(MapSamples):
+    """`load` takes batches in the order in which `prefetch` was given them, if it was."""
+
+    def __init__(self, job: Job, start: Start, stop_flag: Sequence[int]) -> None:
+        super().__init__(job, start.snapshot, stop_flag)
+        self._skips = start.skips_bad_samples
+        self._in_bulk = job.batched and loads_in_bulk(job.dataset)
+        inner = job.dataset
+        while type(inner) is Subset:
+            inner = inner.dataset
+        self._read: Callable[[Any], Any]
+        if self._in_bulk:
+            self._read, method = job.dataset.__getitems__, inner.__getitems__
+        elif job.batched:
+            self._read, method = functools.partial(read_subset, job.dataset), inner.__getitem__
+        else:
+            self._read, method = job.dataset.__getitem__, inner.__getitem__
+        is_async = inspect.iscoroutinefunction(method)
+        self._executor = (
+            Executor(self._read, is_async, start.concurrency) if start.concurrency else None
+        )
+        self._ahead: deque[tuple[Any, list[Call]]] = deque()
+        self._in_hand: list[Call] = []
+        self._failed_at: list[Any] = []
+        self.bad: list[tuple[Any, Failure]] = []  # Of the last batch, with their indices.
+        self._is_closed = False
+        self.while_waiting: Callable[[], None] | None = None
+
+    def prefetch(self, info: batch_info.Fields) -> None:
+        self._ahead.append((info[2], self._start_calls(info, self._arguments(info[2]))))
+
+    def _arguments(self, indices: Any) -> Iterable[Any]:
+        is_one_call = self._in_bulk or not self._job.batched
+        return [indices] if is_one_call else indices
+
+    def _start_calls(self, info: batch_info.Fields, arguments: Iterable[Any]) -> list[Call]:
+        calls = [Call(argument, info) for argument in arguments]
+        for call in calls if self._executor else ():
+            self._executor.start(call)  # type: ignore[union-attr]
+        return calls
+
+    def load(self, indices: Any) -> Any:
+        self.bad, self._failed_at = [], []
+        if self._ahead and self._ahead[0][0] is indices:
+            _, calls = self._ahead.popleft()
+        else:
+            calls = self._start_calls(batch_info.current(), self._arguments(indices))
+        self._in_hand = calls
+        try:
+            if not self._in_bulk:
+                return self._whole([self._attempt(call.argument, call)[0] for call in calls])
+            try:
+                samples = self._result(calls[0])
+            except Exception as error:
+                if not self._may_skip(error):
+                    raise
+            else:
+                if not (self._skips and type(samples) is list and any(s is None for s in samples)):
+                    return samples
+            return self.load_one_by_one(indices, {}, lambda _: None)
+        finally:
+            _cancel(calls)
+            self._in_hand = [
+                call for call in self._in_hand if self._executor and call.future.running()
+            ]
+
+    def load_one_by_one(
+        self, indices: Any, crashes: dict[int, str], note_sample: Callable[[int], None]
+    ) -> Any:
+        """Finds the samples that spoil a bulk read, or that crash the process."""
+        self.bad, self._failed_at, good, samples = [], [], [], []
+        for position, index in enumerate(indices if self._job.batched else [indices]):
+            if position in crashes:
+                self._leave_out(index, WorkerDiedError(crashes[position]))
+                continue
+            note_sample(position)
+            self._in_hand = self._start_calls(
+                batch_info.current(), [[index] if self._in_bulk else index]
+            )
+            sample, is_good = self._attempt(index, self._in_hand[0])
+            note_sample(-1)
+            good += [index] * is_good
+            samples.append(sample)
+        if not self._in_bulk or not good:
+            return self._whole(samples)
+        # What a bulk read returns need not be a list that we could put together.
+        self._in_hand = self._start_calls(batch_info.current(), [good])
+        return self._result(self._in_hand[0])
+
+    def _attempt(self, index: Any, call: Call) -> tuple[Any, bool]:
+        """The sample and True, or None and False if it is left out."""
+        try:
+            sample = self._result(call)
+        except Exception as error:
+            if not self._may_skip(error):
+                self._failed_at = [index]
+                raise
+            self._leave_out(index, error)
+            return None, False
+        if self._skips and _is_nothing(sample, self._in_bulk):
+            self._leave_out(index, ValueError("The dataset returned None."))
+            return None, False
+        return sample, True
+
+    def _may_skip(self, error: Exception) -> bool:
+        # torch reports a lack of memory as a RuntimeError.
+        is_shortage = isinstance(error, MemoryError) or "can't allocate memory" in str(
+            error.args[:1]
+        )
+        return self._skips and not is_shortage
+
+    def _leave_out(self, index: Any, error: Exception) -> None:
+        self.bad.append((index, Failure.capture(error, f"at dataset index {fields.brief(index)}")))
+
+    def _whole(self, samples: list[Any]) -> Any:
+        if self.bad and not (samples := [sample for sample in samples if sample is not None]):
+            raise NothingLeft
+        return samples if self._job.batched else samples[0]
+
+    def _result(self, call: Call) -> Any:
+        if self._stop_flag[0]:
+            raise Stopped
+        if self._executor is None:
+            return self._read(call.argument)
+        while self.while_waiting and not (call.future.done() and not call.future.cancelled()):
+            self._restart_if_cancelled(call, self._executor)
+            if not futures.wait([call.future], _POLL_S).done:
+                self.while_waiting()
+            if self._stop_flag[0]:
+                raise Stopped
+        self._restart_if_cancelled(call, self._executor)
+        return call.future.result()
+
+    def _restart_if_cancelled(self, call: Call, executor: Executor) -> None:
+        """The loop has gone on after an interrupt or a timeout."""
+        if call.future.cancelled():
+            if self._is_closed:
+                raise RuntimeError("This DataLoader was closed while it waited for a batch.")
+            for each in self._all_calls():
+                if each.future.cancelled():
+                    executor.start(each)
+
+    def _all_calls(self) -> list[Call]:
+        return [*self._in_hand, *(call for _, calls in list(self._ahead) for call in calls)]
+
+    def cancel(self, forget: bool = False) -> None:
+        """Cancels the calls that have not started. Unless forgotten, they start again if needed."""
+        _cancel(self._all_calls())
+        if forget:
+            self._ahead.clear()
+
+    def close(self, wait: bool) -> None:
+        self._is_closed = True
+        if self._executor is not None:
+            self.cancel()
+            self._executor.close()
+            futures.wait(
+                [call.future for call in self._all_calls() if wait and call.future.running()]
+            )
+
+    def describe_stuck(self) -> str:
+        running = [call for call in self._in_hand if self._executor and call.future.running()]
+        return "".join(
+            f"\nStill loading dataset index {fields.brief(call.argument)} (latest call last):\n"
+            + call.stack()
+            for call in running[:4]
+        )
+
+    def place_of_error(self, indices: Any) -> str:
+        if self._failed_at:
+            return f"While loading dataset index {fields.brief(self._failed_at[0])}."
+        return super().place_of_error(indices)
+
+
+def _is_nothing(sample: Any, in_bulk: bool) -> bool:
+    return sample is None or (
+        in_bulk and type(sample) is list and len(sample) == 1 and sample[0] is None
+    )
+
+
+def _cancel(calls: list[Call]) -> None:
+    for call in calls:
+        if (future := getattr(call, "future", None)) is not None:
+            future.cancel()

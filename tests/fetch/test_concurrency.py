@@ -1,0 +1,289 @@
+"""fetch_concurrency."""
+
+import asyncio
+import gc
+import itertools
+import os
+import signal
+import threading
+import time
+import traceback
+
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
+
+from shmloader import DataLoader, StatefulDataLoader, get_batch_info
+from support.compare import assert_same, seed_everything
+from support.datasets import Computed, ComputedInBulk, Later, identity
+from support.processes import eventually, script, started
+
+KINDS = {
+    "threads": Computed,
+    "async": Later,
+    "bulk": ComputedInBulk,
+    "subset of async": lambda n, f: Subset(Later(n, f), range(n)),
+    "concat of async": lambda n, f: ConcatDataset([Later(n, f)]),
+}
+every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+both_ways = pytest.mark.parametrize("workers", [0, 2])
+
+
+def described(index):
+    time.sleep(0.001 * (index % 3))
+    info, worker = get_batch_info(), get_worker_info()
+    return (
+        index,
+        info.epoch,
+        info.batch_index,
+        index in info.indices,
+        info.param,
+        worker.id if worker else -1,
+    )
+
+
+def with_batch_index(samples):
+    return samples, get_batch_info().batch_index
+
+
+def epochs(dataset, **options):
+    seed_everything(0)
+    shared = {
+        "shuffle": True,
+        "collate_fn": with_batch_index,
+        "batch_param_fn": lambda rng: rng.random(),
+    }
+    with DataLoader(dataset, 4, **shared, **options) as loader:
+        return list(itertools.islice(loader, 2)), list(loader), list(loader)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}]
+)
+def test_order_contents_and_info_are_as_without_it(kind, options):
+    want = epochs(Computed(50, described), **options)
+    assert_same(epochs(kind(50, described), fetch_concurrency=5, **options), want)
+
+
+def test_every_start_method(any_workers):
+    for kind in (Computed, Later):
+        loader = DataLoader(kind(20, identity), None, fetch_concurrency=4, **any_workers)
+        assert list(loader) == list(range(20))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Computed, ComputedInBulk])
+def test_exactly_n_calls_run_at_once_across_small_batches(kind, workers):
+    barrier, running = threading.Barrier(6, timeout=30), []
+
+    def load(index):
+        running.append(index)
+        barrier.wait()
+        seen = len(running)
+        barrier.wait()
+        running.remove(index)
+        return seen
+
+    got = torch.cat(list(DataLoader(kind(48, load), 2, num_workers=workers, fetch_concurrency=6)))
+    assert got.tolist() == [6] * 48
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_async_samples_share_one_loop_in_every_epoch_and_n_run_at_once(workers):
+    class Dataset(Computed):
+        running, loops = 0, frozenset()
+
+        async def __getitem__(self, index):
+            self.running, self.loops = self.running + 1, self.loops | {asyncio.get_running_loop()}
+            await asyncio.sleep(0.2)
+            seen, self.running = self.running, self.running - 1
+            return seen, len(self.loops), threading.active_count()
+
+    options = {"num_workers": workers, "persistent_workers": bool(workers)}
+    loader = DataLoader(Dataset(200, None), 4, fetch_concurrency=100, **options)
+    seen, loops, threads = (torch.cat(column) for column in zip(*loader, *loader, strict=True))
+    assert (seen.max(), loops.max()) == (100, 1)
+    assert threads.max() < 20
+
+
+@both_ways
+def test_a_slow_sample_idles_no_other_and_reading_ahead_is_bounded(tmp_path, workers):
+    def load(index):
+        (tmp_path / str(index)).touch()
+        window = 16 * max(workers, 1)
+        return index or eventually(lambda: len(list(tmp_path.iterdir())) >= window) + len(
+            list(tmp_path.iterdir())
+        )
+
+    first = next(iter(DataLoader(Computed(999, load), 2, num_workers=workers, fetch_concurrency=4)))
+    assert first[0] == 1 + 16 * max(workers, 1)
+
+
+@every_kind
+@both_ways
+def test_an_error_names_its_sample_and_comes_at_its_batch(kind, workers):
+    dataset = kind(12, lambda index: 1 // (index - 7) * 0 + index)
+    batches = iter(DataLoader(dataset, 3, num_workers=workers, fetch_concurrency=8))
+    assert torch.cat([next(batches), next(batches)]).tolist() == list(range(6))
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(batches)
+    text = str(caught.value) + "".join(getattr(caught.value, "__notes__", []))
+    assert ("indices [6, 7, 8]" if kind is ComputedInBulk else "dataset index 7") in text
+    assert "in <lambda>" in "".join(traceback.format_exception(caught.value))
+    assert [batch.tolist() for batch in batches] == [[9, 10, 11]]
+
+
+@both_ways
+def test_errors_of_the_sampler_and_the_parameter_function_wait_for_their_turn(workers):
+    numbers, sampler = iter([1, 0, 1, 1]), (index if index < 4 else [][0] for index in range(9))
+    options = {"batch_param_fn": lambda _: 1 / next(numbers), "fetch_concurrency": 4}
+    batches, seen = (
+        iter(DataLoader(range(9), None, sampler=sampler, num_workers=workers, **options)),
+        [],
+    )
+    for _ in range(6):
+        try:
+            seen.append(next(batches, None))
+        except (ZeroDivisionError, IndexError) as error:
+            seen.append(type(error))
+    assert seen == [0, ZeroDivisionError, 2, 3, IndexError, None]
+
+
+def slow(kind, folder):
+    """Its first four samples are quick, and each other takes a second and leaves a file."""
+
+    def load(index):
+        with open(folder / str(index), "w") as file:
+            time.sleep(index >= 4)
+            return file.write("whole")
+
+    class Async(Computed):
+        async def __getitem__(self, index):
+            return await asyncio.to_thread(load, index)
+
+    return Async(999, None) if kind is Later else Computed(999, load)
+
+
+@pytest.mark.parametrize("how", ["break", "close", "next epoch"])
+@pytest.mark.parametrize("kind", [Computed, Later])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stopping_lets_the_samples_in_hand_finish_and_starts_no_other(tmp_path, workers, kind, how):
+    order = list(range(999))
+    options = {"num_workers": workers, "persistent_workers": bool(workers) and how == "next epoch"}
+    loader = DataLoader(slow(kind, tmp_path), 4, sampler=order, fetch_concurrency=3, **options)
+    next(batches := iter(loader))
+    assert eventually(lambda: len(list(tmp_path.iterdir())) == 7)
+    if how == "close":
+        loader.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            next(batches)
+    del batches, order[4:]
+    if how == "next epoch":
+        assert len(list(loader)) == 1
+    time.sleep(1.3)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 7
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ctrl_c_starts_no_more_samples_and_the_loop_can_go_on(tmp_path, workers):
+    source = f"""
+        begun = multiprocessing.Value("i")
+        def load(index):
+            with begun.get_lock():
+                begun.value += 1
+            if index == 1:
+                os.write(1, b"ready\\n")
+            time.sleep(index < 2)
+            return index
+        loader = DataLoader(Computed(20, load), 4, num_workers={workers}, fetch_concurrency=2)
+        batches = iter(loader)
+        try:
+            next(batches)
+        except KeyboardInterrupt:
+            time.sleep(1.5)
+            print(begun.value, torch.cat(list(batches)).tolist() == list(range(20)))
+    """
+    with started(script(tmp_path, source)) as consumer:
+        assert consumer.stdout.readline() == "ready\n"
+        time.sleep(0.2)
+        os.killpg(consumer.pid, signal.SIGINT)
+        assert consumer.communicate(timeout=60) == ("2 True\n", "")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_timeout_shows_the_stuck_samples_stack(tmp_path, is_async):
+    def stuck_here(index):
+        while index == 5 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return index
+
+    class Async(Computed):
+        async def __getitem__(self, index):
+            return await self.stuck_here(index)
+
+        async def stuck_here(self, index):
+            while index == 5 and not (tmp_path / "go").exists():
+                await asyncio.sleep(0.01)
+            return index
+
+    dataset = (Async if is_async else Computed)(64, stuck_here)
+    batches = iter(DataLoader(dataset, 4, num_workers=1, timeout=1, fetch_concurrency=16))
+    next(batches)
+    with pytest.raises(
+        RuntimeError, match=r"(?s)timed out.*dataset index 5 .*in stuck_here"
+    ) as caught:
+        next(batches)
+    assert str(caught.value).count("Thread 0x") <= 1  # Not the idle ones.
+    (tmp_path / "go").touch()
+    assert torch.cat(list(batches)).tolist() == list(range(4, 64))
+
+
+@both_ways
+def test_with_a_batch_seed_it_warns_and_the_collates_draws_stay_exact(workers):
+    def load(**options):
+        options.update(batch_seed=1, collate_fn=lambda rows: (rows, torch.rand(1)))
+        return list(DataLoader(range(40), 4, **options))
+
+    with pytest.warns(UserWarning, match="batch_seed cannot make their draws repeatable"):
+        got = load(num_workers=workers, fetch_concurrency=4)
+    assert_same(got, load(num_workers=1))
+
+
+@both_ways
+def test_a_resume_loses_nothing_that_was_read_ahead(workers):
+    def make():
+        return StatefulDataLoader(
+            Later(60, identity), 3, shuffle=True, num_workers=workers, fetch_concurrency=8
+        )
+
+    batches = iter(loader := make())
+    next(batches), next(batches)
+    (twin := make()).load_state_dict(loader.state_dict())
+    assert_same([*twin, *twin], [*batches, *loader])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_dead_workers_batches_come_once(in_order):
+    options = {"in_order": in_order, "max_worker_restarts": 1, "fetch_concurrency": 4}
+    batches = iter(
+        DataLoader(
+            Computed(200, described),
+            2,
+            num_workers=2,
+            collate_fn=lambda rows: [row[0] for row in rows],
+            **options,
+        )
+    )
+    got = next(batches)
+    batches._workers[0].kill()
+    assert sorted(itertools.chain(got, *batches)) == list(range(200))
+
+
+def test_no_thread_outlives_the_epoch():
+    loader = DataLoader(range(99), 3, fetch_concurrency=8)
+    list(batches := iter(loader)), next(iter(loader))
+    gc.collect()
+    assert eventually(lambda: not any("shmloader-fetch" in t.name for t in threading.enumerate()))
+    assert next(batches, None) is None

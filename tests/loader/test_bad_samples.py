@@ -1,0 +1,177 @@
+"""max_bad_samples."""
+
+import itertools
+import os
+import signal
+
+import pytest
+import torch
+from torch.utils.data import Subset
+
+from shmloader import CachedDataset, DataLoader, StatefulDataLoader, WorkerDiedError
+from support.compare import assert_same
+from support.datasets import Computed, ComputedInBulk, Later
+from support.processes import run, script
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+WAYS = {
+    "plain": (Computed, {}),
+    "bulk": (ComputedInBulk, {}),
+    "subset": (lambda n, f: Subset(Computed(n, f), range(n)), {}),
+    "cached": (lambda n, f: CachedDataset(Computed(n, f), 1 << 20, transform=int), {}),
+    "threads": (Computed, {"fetch_concurrency": 4}),
+    "async": (Later, {"fetch_concurrency": 4}),
+    "bulk on threads": (ComputedInBulk, {"fetch_concurrency": 4}),
+}
+every_way = pytest.mark.parametrize(("kind", "options"), WAYS.values(), ids=WAYS)
+both_ways = pytest.mark.parametrize("workers", [0, 2])
+
+
+def flawed(index):
+    if index in (1, 4, 5):
+        raise OSError(f"file {index} is corrupt")
+    return None if index in (3, 10) else index
+
+
+def lists(batches):
+    return [batch.tolist() for batch in batches]
+
+
+@every_way
+@both_ways
+def test_they_are_left_out_listed_and_warned_of_once_in_each_epoch(kind, options, workers):
+    loader = DataLoader(kind(12, flawed), 3, num_workers=workers, max_bad_samples=5, **options)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="index 1: OSError: file 1 is corrupt") as caught:
+            assert lists(loader) == [[0, 2], [6, 7, 8], [9, 11]]
+        assert sum("bad sample" in str(each.message) for each in caught) == 1
+        bad = loader.stats().bad_samples
+        assert [each.index for each in bad] == [1, 3, 4, 5, 10]
+        assert [type(each.error) for each in bad] == [
+            OSError,
+            ValueError,
+            OSError,
+            OSError,
+            ValueError,
+        ]
+        assert (loader.stats().batches, "5 bad samples" in str(loader.stats())) == (3, True)
+
+
+def test_every_start_method_and_no_batching(any_workers):
+    loader = DataLoader(Computed(6, flawed), None, max_bad_samples=4, **any_workers)
+    assert list(loader) == [0, 2]
+
+
+@both_ways
+def test_one_more_raises_at_its_batch_with_the_list(workers):
+    batches = iter(DataLoader(Computed(12, flawed), 3, num_workers=workers, max_bad_samples=4))
+    assert lists(itertools.islice(batches, 2)) == [[0, 2], [6, 7, 8]]
+    pattern = (
+        r"(?s)max_bad_samples=4.*index 1: .*corrupt.*index 3.*index 4.*index 5.*index 10: .*None"
+    )
+    with pytest.raises(RuntimeError, match=pattern):
+        next(batches)
+
+
+def raising(error):
+    def fail(_):
+        raise error
+
+    return fail
+
+
+@both_ways
+@pytest.mark.parametrize("concurrency", [None, 2])
+def test_a_lack_of_memory_and_the_collates_errors_are_never_skipped(workers, concurrency):
+    options = {"num_workers": workers, "max_bad_samples": 9, "fetch_concurrency": concurrency}
+    with pytest.raises(MemoryError):
+        list(DataLoader(Computed(2, raising(MemoryError())), **options))
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        list(DataLoader(Computed(2, lambda _: torch.empty(1 << 60, dtype=torch.uint8)), **options))
+    with pytest.raises(KeyError):
+        list(DataLoader(range(2), collate_fn=raising(KeyError()), **options))
+    with pytest.raises(WorkerDiedError if workers else KeyboardInterrupt):
+        list(DataLoader(Computed(2, raising(KeyboardInterrupt())), **options))
+
+
+def crashing(index):
+    return os.kill(os.getpid(), signal.SIGKILL) if index in (4, 5, 40) else index
+
+
+@every_way
+def test_a_sample_that_crashes_its_worker_is_left_out_and_its_neighbours_are_not(kind, options):
+    budgets = {"max_worker_restarts": 2, "max_bad_samples": 3}
+    loader = DataLoader(kind(48, crashing), 4, num_workers=2, **budgets, **options)
+    assert torch.cat(list(loader)).tolist() == [n for n in range(48) if n not in (4, 5, 40)]
+    bad = loader.stats().bad_samples
+    assert [(each.index, type(each.error)) for each in bad] == [
+        (n, WorkerDiedError) for n in (4, 5, 40)
+    ]
+
+
+def test_a_death_by_chance_costs_no_sample(tmp_path):
+    def load(index):
+        if index == 5 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return index
+
+    options = {"max_worker_restarts": 1, "max_bad_samples": 3, "batch_seed": 0}
+    loader = DataLoader(Computed(40, load), 4, num_workers=2, **options)
+    assert torch.cat(list(loader)).tolist() == list(range(40))
+    assert loader.stats().bad_samples == ()
+
+
+@pytest.mark.parametrize(
+    ("restarts", "message"), [(0, "killed by signal"), (1, "max_bad_samples=1")]
+)
+def test_crashes_need_a_restart_and_count_as_bad_samples(restarts, message):
+    options = {"max_worker_restarts": restarts, "max_bad_samples": 1}
+    with pytest.raises(RuntimeError, match=message):
+        list(DataLoader(Computed(8, crashing), 4, num_workers=1, **options))
+
+
+@both_ways
+@pytest.mark.parametrize("allowed", [4, 5])
+@pytest.mark.parametrize("after", [1, 2])
+def test_a_resume_is_exact_down_to_the_budget(workers, allowed, after):
+    def make():
+        return StatefulDataLoader(
+            Computed(12, flawed), 3, num_workers=workers, max_bad_samples=allowed
+        )
+
+    def rest(batches):
+        seen = []
+        try:
+            seen.extend(batches)
+        except RuntimeError:
+            seen.append("too many")
+        return seen
+
+    batches = iter(loader := make())
+    list(itertools.islice(batches, after))
+    (twin := make()).load_state_dict(loader.state_dict())
+    assert_same(rest(twin), rest(batches))
+
+
+def test_under_ddp_a_batch_with_nothing_left_raises(tmp_path):
+    source = """
+        import warnings
+        from torch import distributed
+        def train(rank):
+            warnings.simplefilter("ignore")
+            store = f"file://{os.getcwd()}/store"
+            distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            dataset, got = Computed(8, lambda i: None if i in (1, 4, 5) else i), []
+            try:
+                got.extend(DataLoader(dataset, 2, num_workers=rank, max_bad_samples=9))
+            except RuntimeError as error:
+                os.write(1, f"{len(got)} {'other ranks would hang' in str(error)}\\n".encode())
+            distributed.barrier()
+        ranks = [multiprocessing.Process(target=train, args=(rank,)) for rank in range(2)]
+        [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+    """
+    assert (
+        run(script(tmp_path, source), cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stdout
+        == "2 True\n" * 2
+    )
