@@ -9,6 +9,7 @@ import pytest
 
 from bench import chart, measure
 from bench.compare import Compare
+from bench.race import Race
 from bench.report import Report
 
 _report = Report()
@@ -26,6 +27,11 @@ def report() -> Report:
 
 
 @pytest.fixture
+def race(benchmark: Any, pytestconfig: pytest.Config) -> Race:
+    return Race(benchmark, pytestconfig.getoption("rounds"))
+
+
+@pytest.fixture
 def compare(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> Compare:
     """Reports the medians of two measurements, which take turns."""
 
@@ -37,7 +43,10 @@ def compare(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> Comp
             lambda: results.append([measure.isolated(side) for side in sides]),
             rounds=rounds or pytestconfig.getoption("rounds"),
         )
-        report.scenario(what, *map(statistics.median, zip(*results, strict=True)), unit, most)
+        ours, reference = zip(*results, strict=True)
+        ratios = [a / b for a, b in zip(ours, reference, strict=True)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
+        report.scenario(what, *map(statistics.median, (ours, reference)), unit, most, spread)
 
     return run
 

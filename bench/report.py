@@ -9,7 +9,7 @@ from bench.loaders import PEERS
 from bench.workloads import Workload
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     ms: float
     cpu_ms: float
@@ -18,6 +18,7 @@ class Row:
     most_ms: float
     pss_mib: float
     descriptors: int
+    setting: str = ""
 
 
 Results = dict[Workload, dict[str, Row]]
@@ -37,24 +38,34 @@ class Report:
     def __init__(self) -> None:
         self.with_workers: Results = {}
         self.in_process: Results = {}
+        self.remote: Results = {}
         self._scenarios: list[list[str]] = []
 
-    def scenario(self, what: str, ours: float, reference: float, unit: str, most: float) -> None:
+    def scenario(
+        self, what: str, ours: float, reference: float, unit: str, most: float, spread: str = ""
+    ) -> None:
         """The target is that `ours` is at most `most` times `reference`."""
         ratio = ours / reference
         verdict = f"{most:.3g} {'met' if ratio <= most else 'MISSED'}"
         figures = [f"{_figure(value)} {unit}" for value in (ours, reference)]
-        self._scenarios.append([what, *figures, f"{ratio:.2f}", verdict])
+        self._scenarios.append([what, *figures, f"{ratio:.2f}", spread, verdict])
 
     def lines(self) -> Iterator[str]:
-        for results in filter(None, (self.in_process, self.with_workers)):
+        for results in filter(None, (self.in_process, self.with_workers, self.remote)):
             yield from _table(list(_throughput(results)))
             yield ""
-            yield from _misses(results, has_workers=results is self.with_workers)
+            yield from _misses(results, is_hand_off=results is self.with_workers)
             yield ""
         if self._scenarios:
             yield ""
-            header = ["Scenario, and what it is compared with", "Ours", "That", "Ratio", "Target"]
+            header = [
+                "Scenario, and what it is compared with",
+                "Ours",
+                "That",
+                "Ratio",
+                "Range",
+                "Target",
+            ]
             yield from _table([header, *self._scenarios])
 
 
@@ -67,6 +78,7 @@ def _throughput(results: Results) -> Iterator[list[str]]:
         for position, (name, row) in enumerate(rows.items()):
             spread = f"{_figure(row.least_ms)} to {_figure(row.most_ms)}"
             others = rows["stock"].ms / row.ms, row.cpu_ms, row.first_batch_ms, row.pss_mib
+            name += f", {row.setting}" * bool(row.setting)
             title = "" if position else workload.name
             yield [
                 title,
@@ -78,7 +90,7 @@ def _throughput(results: Results) -> Iterator[list[str]]:
             ]
 
 
-def _misses(results: Results, has_workers: bool) -> Iterator[str]:
+def _misses(results: Results, is_hand_off: bool) -> Iterator[str]:
     for workload, rows in results.items():
         ours, stock = rows["shmloader"], rows["stock"]
         # Each is a measured ratio and the least that it should be.
@@ -86,7 +98,7 @@ def _misses(results: Results, has_workers: bool) -> Iterator[str]:
             "times stock's throughput": (stock.ms / ours.ms, workload.target),
             "stock's PSS over ours": (stock.pss_mib / ours.pss_mib, 1 / 1.25),
         }
-        if has_workers:
+        if is_hand_off:
             targets["times less consumer CPU than stock"] = stock.cpu_ms / ours.cpu_ms, 10
             alone = rows["stock, no workers"].ms / rows["shmloader, no workers"].ms
             targets["times stock's throughput with no workers"] = alone, 0.95

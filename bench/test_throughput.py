@@ -4,43 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
 import torch
 
-from bench import loaders, measure
+from bench import loaders
 from bench.compare import OURS, STOCK
-from bench.report import Report, Row
+from bench.race import Race
+from bench.report import Report
 from bench.workloads import IN_PROCESS, WORKLOADS, Workload
-
-Makers = dict[str, measure.Prepare]
-Race = Callable[[Workload, Makers], dict[str, Row]]
-
-
-@pytest.fixture
-def race(benchmark: Any, pytestconfig: pytest.Config) -> Race:
-    def run(workload: Workload, makers: Makers) -> dict[str, Row]:
-        timers = {name: measure.Timer(make, workload.batches) for name, make in makers.items()}
-        benchmark.pedantic(
-            lambda: [timer.run() for timer in timers.values()],
-            rounds=pytestconfig.getoption("rounds"),
-        )
-        rows, checksums = {}, set()
-        for name, timer in timers.items():
-            checksum, peaks = timer.checksum_and_peaks(workload.batches)
-            checksums.add(checksum)
-            ms, cpu_ms, first_ms = zip(
-                *((t.ms, t.cpu_ms, t.first_batch_ms) for t in timer.timings), strict=True
-            )
-            medians = map(statistics.median, (ms, cpu_ms, first_ms))
-            rows[name] = Row(*medians, min(ms), max(ms), peaks.pss_mib, peaks.descriptors)
-        assert len(checksums) == 1
-        return rows
-
-    return run
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)

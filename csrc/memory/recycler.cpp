@@ -78,7 +78,7 @@ void Recycler::take_back(void* block, size_t capacity, size_t used, uint64_t bat
   if (batch == batch_number_) batch_bytes_ -= used;
   slack_bytes_ -= capacity - used;
   try {
-    if (spare_bytes_ + capacity <= 2 * peak_bytes_ && holds(block, capacity)) {
+    if (spare_bytes_ + capacity <= most_spare_bytes() && holds(block, capacity)) {
       spare_.emplace(capacity, block);
       spare_bytes_ += capacity;
       return;
@@ -94,7 +94,7 @@ void Recycler::begin_batch() noexcept {
   ++batch_number_;
   batch_bytes_ = 0;
   peak_bytes_ -= peak_bytes_ / 32;
-  while (spare_bytes_ > 2 * peak_bytes_) free_smallest();
+  while (spare_bytes_ > most_spare_bytes()) free_smallest();
 }
 
 void Recycler::free_smallest() noexcept {

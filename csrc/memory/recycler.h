@@ -19,7 +19,7 @@ class Recycler {
 
   // Empty if malloc fails.
   LeaseRef allocate(size_t size);
-  // A returned block is kept while the spare ones are within twice what a batch needs at once.
+  // A returned block is kept while the spare ones are about twice what a batch needs at once.
   void begin_batch() noexcept;
   // Frees the spare blocks, and until the next batch each that returns.
   void clear() noexcept;
@@ -27,6 +27,7 @@ class Recycler {
  private:
   class BlockLease;
   void take_back(void* block, size_t capacity, size_t used, uint64_t batch) noexcept;
+  size_t most_spare_bytes() const { return 2 * peak_bytes_ + peak_bytes_ / 4; }
   void free_smallest() noexcept;
 
   std::multimap<size_t, void*> spare_;  // By capacity.

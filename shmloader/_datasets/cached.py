@@ -57,6 +57,7 @@ class CachedDataset(Dataset[Any]):
         if not AVAILABLE:
             raise RuntimeError("CachedDataset needs shared memory of a kind that Windows lacks.")
         self._dataset, self._max_bytes, self.transform = dataset, int(max_bytes), transform
+        self._is_async = inspect.iscoroutinefunction(dataset.__getitem__)
         self._open(None)
 
     def _open(self, shared: Descriptor | None) -> None:
@@ -85,7 +86,9 @@ class CachedDataset(Dataset[Any]):
         except (AttributeError, ImportError, KeyError):  # Its class is unknown in this process.
             found = None
         if found is not None:
-            return self._transformed(found[0])
+            return (
+                self._transformed_later(found[0]) if self._is_async else self._transformed(found[0])
+            )
         sample = self._dataset[index]
         if inspect.isawaitable(sample):
             return self._keep_later(slot, sample)
@@ -101,6 +104,9 @@ class CachedDataset(Dataset[Any]):
 
     async def _keep_later(self, slot: int, sample: Awaitable[Any]) -> Any:
         return self._transformed(self._keep(slot, await sample))
+
+    async def _transformed_later(self, sample: Any) -> Any:
+        return self._transformed(sample)
 
     def _keep(self, slot: int, sample: Any) -> Any:
         """Returns a copy unless the cache is full, so that all epochs see one kind of object."""

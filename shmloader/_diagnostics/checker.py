@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from shmloader._base import fields, require_int, torch_private
 from shmloader._fetch import numpy_collate
+from shmloader._loader import resources
 
 from . import dry_run, findings
 from .findings import Finding
@@ -77,6 +78,7 @@ class _Run:
         by_default = loader.collate_fn in (default_collate, numpy_collate)
         self._review = findings.Review(by_default, loader.num_workers, self._is_iterable)
         self.count = 0
+        self._bad_samples: list[Any] = []
         self.shapes: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
@@ -99,8 +101,11 @@ class _Run:
             ((count, last),) = deque(enumerate(tasks, 1), maxlen=1) or [(0, None)]
             if is_exact := 0 < count <= promised:
                 with self._probed([last]) as results:
-                    yield from self._look_at(count - 1, next(results))
-        is_wrong = count > promised or (is_exact and count < promised)
+                    for result in results:
+                        yield from self._look_at(count - 1, result)
+        if self._bad_samples:  # A batch may have been dropped.
+            yield findings.bad_samples(self._bad_samples)
+        is_wrong = count > promised or (is_exact and count < promised and not self._bad_samples)
         if is_wrong and not dry_run.has_own_iter(self._loader):
             yield findings.wrong_count(count, promised, is_exact)
 
@@ -117,6 +122,7 @@ class _Run:
             yield results
         finally:
             getattr(results, "_shutdown_workers", lambda: None)()
+            self._bad_samples += resources.resources_of(trial).meter.bad_samples
 
     def _look_at(self, number: int, result: dict[str, Any]) -> Iterator[Finding]:
         self.shapes[1:] = [_describe(number, result["batch"])]

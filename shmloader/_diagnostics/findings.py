@@ -94,6 +94,14 @@ def wrong_count(count: int, promised: int, is_exact: bool = True) -> Finding:
     )
 
 
+def bad_samples(found: list[Any]) -> Finding:
+    return Finding(
+        "bad_samples",
+        f"max_bad_samples left out samples. The first is at {found[0]}",
+        "Repair or remove them. After an epoch, loader.stats().bad_samples lists them all.",
+    )
+
+
 def no_batches() -> Finding:
     return Finding(
         "empty_batch",

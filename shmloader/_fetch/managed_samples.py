@@ -82,6 +82,10 @@ class ManagedSamples(MapSamples):
                 if not (self._skips and type(samples) is list and any(s is None for s in samples)):
                     return samples
             return self.load_one_by_one(indices, {}, lambda _: None)
+        except KeyboardInterrupt:  # If the loop goes on, it asks for this batch again.
+            if self._executor is not None:
+                self._ahead.appendleft((indices, calls))
+            raise
         finally:
             _cancel(calls)
             self._in_hand = [
@@ -122,7 +126,7 @@ class ManagedSamples(MapSamples):
             self._leave_out(index, error)
             return None, False
         if self._skips and _is_nothing(sample, self._in_bulk):
-            self._leave_out(index, ValueError("The dataset returned None."))
+            self._leave_out(index, ValueError("The sample is None."))
             return None, False
         return sample, True
 

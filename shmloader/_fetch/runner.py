@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from .managed_samples import ManagedSamples
 
 _SHAPE_ERRORS = ("equal size", "same shape", "not resizable", "inhomogeneous", "Sizes of tensors")
+ASYNC_CURE = (
+    "For `async def __getitem__`, set fetch_concurrency. It awaits a sample, but not coroutines "
+    "inside one."
+)
 
 Load = Callable[[Any], Any]
 # BATCH, EMPTY or END; the batch; the dataset's state if a snapshot is due; the bad samples.
@@ -121,4 +125,4 @@ class BatchRunner:
         )
         if job.batched and any(text in str(error) for text in _SHAPE_ERRORS):
             lines.append(fields.unequal_shapes(samples, indices if lines else None) or "")
-        return "\n".join(lines)
+        return "\n".join([*lines, ASYNC_CURE] if "'coroutine'" in str(error) else lines)

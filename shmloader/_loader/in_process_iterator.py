@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, native, torch_private
-from shmloader._fetch import BatchRunner, CallerHost, NestedHost
+from shmloader._fetch import ASYNC_CURE, BatchRunner, CallerHost, NestedHost
 from shmloader._transport import BATCH, END, ERROR, Answer
 
 from . import bad_samples
@@ -101,9 +101,11 @@ class InProcessIterator(LoaderIterator):
             self._finish()
         elif isinstance(error, Exception):
             self._plan.failed(batch_index, 0)
-            if self._reader:  # Its traceback does not show which sample a thread was given.
-                notes = getattr(error, "__notes__", [])
-                vars(error)["__notes__"] = [*notes, self._runner.explain(error, indices)]
+            # Otherwise the error is as in stock, whose traceback shows the sample.
+            with contextlib.suppress(Exception):
+                note = self._runner.explain(error, indices)
+                if self._reader or ASYNC_CURE in note:
+                    vars(error)["__notes__"] = [*getattr(error, "__notes__", []), note]
         elif self._reader:
             self._reader.interrupted()
 

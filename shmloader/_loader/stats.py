@@ -85,8 +85,9 @@ class Stats:
         handoff_s = sum(worker.handoff_s for worker in self.workers)
         if fetch_s >= max(collate_s, handoff_s):
             return (
-                "__getitem__ is the bottleneck. Raise num_workers if cores are free, or cache or "
-                "shrink what it reads and decodes."
+                "__getitem__ is the bottleneck. If it waits for storage, set or raise "
+                "fetch_concurrency. If it computes, raise num_workers while cores are free"
+                + ("." if self.cache else ", or keep what it decodes in a CachedDataset.")
             )
         if collate_s >= handoff_s:
             return (

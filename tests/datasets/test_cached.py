@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import copy
 import gc
@@ -181,3 +182,8 @@ def test_copies_start_empty_and_nothing_is_left():
 def test_bad_arguments_are_refused(arguments, name):
     with pytest.raises((TypeError, ValueError), match=name):
         CachedDataset(*arguments)
+
+
+def test_a_cache_of_an_async_dataset_is_async_on_a_hit_too():
+    cached = CachedDataset(Later(2, identity), 1 << 20, str)
+    assert [asyncio.run(cached[1]) for _ in range(2)] == ["1", "1"]

@@ -250,3 +250,16 @@ def test_it_leaves_no_trace(cls, options):
         return seen
 
     assert_same(epochs(True), epochs(False))
+
+
+@pytest.mark.filterwarnings("ignore:A bad sample")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "fetch_concurrency": 2}])
+@pytest.mark.parametrize("batches", [1, 32])
+def test_samples_that_are_left_out_are_named_and_not_taken_for_a_wrong_length(options, batches):
+    dataset = Computed(12, lambda index: index if index < 8 else None)
+    report = shmloader.check(
+        shmloader.DataLoader(dataset, 4, max_bad_samples=9, **options), batches
+    )
+    assert [(each.kind, "index 8" in each.cause) for each in report.findings] == [
+        ("bad_samples", True)
+    ]

@@ -287,3 +287,11 @@ def test_no_thread_outlives_the_epoch():
     gc.collect()
     assert eventually(lambda: not any("shmloader-fetch" in t.name for t in threading.enumerate()))
     assert next(batches, None) is None
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:coroutine.*never awaited")
+def test_an_async_dataset_without_the_option_is_told_of_it(workers):
+    with pytest.raises(TypeError, match="set fetch_concurrency"):
+        list(DataLoader(Later(2, identity), num_workers=workers))
+    gc.collect()

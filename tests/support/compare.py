@@ -15,7 +15,7 @@ def assert_same(got, want, path="batch"):
     elif isinstance(want, np.ndarray):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), path
         if want.dtype.hasobject or want.dtype.kind == "T":
-            assert got.tolist() == want.tolist(), path
+            assert_same(got.tolist(), want.tolist(), path)
         else:
             assert got.tobytes() == want.tobytes(), path
     elif isinstance(want, Mapping):
