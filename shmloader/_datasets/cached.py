@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import numbers
 import os
-import pickle
 import warnings
 import weakref
 from collections.abc import Awaitable, Callable
@@ -109,25 +108,29 @@ class CachedDataset(Dataset[Any]):
         return self._transformed(sample)
 
     def _keep(self, slot: int, sample: Any) -> Any:
-        """Returns a copy unless the cache is full, so that all epochs see one kind of object."""
+        """Returns a copy, so that a transform cannot change the dataset's own object."""
+        if sample is None:
+            return None
         if slot >= _NO_SLOT:
-            return self._warn_once("its index is no integer", sample)
-        if sample is None or self._store.is_full():
+            self._warn_once("its index is no integer")
+        is_wanted = slot < _NO_SLOT and not self._store.is_full()
+        if not is_wanted and self.transform is None:
             return sample
         try:
             packed = codec.dumps(sample)
             copy = codec.loads(packed)
-        except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
-            return self._warn_once(f"it cannot be pickled ({error})", sample)
-        self._store.add(slot, packed)
+        except Exception as error:
+            self._warn_once(f"it cannot be pickled ({error})")
+            return sample
+        if is_wanted:
+            self._store.add(slot, packed)
         return copy
 
-    def _warn_once(self, reason: str, sample: Any) -> Any:
+    def _warn_once(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             message = f"CachedDataset loads a sample each time, because {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return sample
 
     def _transformed(self, sample: Any) -> Any:
         """None stays None, which is how a dataset reports a bad sample."""

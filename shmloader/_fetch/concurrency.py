@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import inspect
 import os
+import queue
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
@@ -22,10 +25,9 @@ def _loop() -> asyncio.AbstractEventLoop:
     """One for the process's life, because a dataset's client sessions belong to their loop."""
     if (pid := os.getpid()) not in _loops:
         loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="shmloader-async", daemon=True).start()
-        else:
-            loop.close()
+        threading.Thread(target=loop.run_forever, name="shmloader-async", daemon=True).start()
+        if _loops.setdefault(pid, loop) is not loop:
+            loop.call_soon_threadsafe(loop.stop)
     return _loops[pid]
 
 
@@ -53,44 +55,114 @@ def _awaiting(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
         coroutine = coroutine.cr_await
 
 
-class Executor:
-    """Makes up to `limit` calls of `function` at once, in the order in which they were started."""
+class CannotCall(RuntimeError):
+    """The loader's failure, which says nothing of the sample."""
 
-    def __init__(self, function: Callable[[Any], Any], is_async: bool, limit: int) -> None:
-        self._function = function
-        self._is_async = is_async
-        self._threads = ThreadPoolExecutor(limit, "shmloader-fetch")
-        self._permits = asyncio.Semaphore(limit)
+
+class _Permits:
+    def __init__(self, limit: int) -> None:
+        self.for_threads, self.for_tasks = threading.Semaphore(limit), asyncio.Semaphore(limit)
+
+
+# By process, dataset and limit, because an abandoned epoch's last calls run beside the next one's.
+_permits: weakref.WeakValueDictionary[tuple[int, ...], _Permits] = weakref.WeakValueDictionary()
+_executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+
+
+class Executor:
+    """Makes up to `limit` calls of `function` at once, in the order in which they were started.
+
+    A ThreadPoolExecutor would refuse work once the main thread has returned, although another may
+    still train, and would run its whole queue at exit.
+    """
+
+    def __init__(
+        self, dataset: Any, function: Callable[[Any], Any], is_async: bool, limit: int
+    ) -> None:
+        self._function, self._is_async, self._limit = function, is_async, limit
+        self._pid, self._is_closed = os.getpid(), False
+        self._permits = _permits.setdefault((self._pid, id(dataset), limit), _Permits(limit))
+        self._queue: queue.SimpleQueue[tuple[Call, Future[Any]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
         self._tasks: set[Future[None]] = set()  # A loop keeps only weak references.
+        _executors.add(self)
 
     def start(self, call: Call) -> None:
-        if self._is_async:
-            call.future = Future()
-            task = asyncio.run_coroutine_threadsafe(self._in_task(call, call.future), _loop())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        else:
-            call.future = self._threads.submit(self._in_thread, call)
+        future = call.future = Future()
+        try:
+            if self._is_async:
+                loop = _loop()
+                task = asyncio.run_coroutine_threadsafe(self._in_task(call, future), loop)
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            else:
+                self._add_thread()
+                self._queue.put((call, future))
+        except RuntimeError as error:
+            future.set_exception(CannotCall(f"fetch_concurrency could start no thread: {error}"))
+        if self._is_closed:
+            future.cancel()
 
-    def _in_thread(self, call: Call) -> Any:
-        call.runs_in = threading.get_ident()
-        batch_info.in_context.set(call.info)
-        result = self._function(call.argument)
-        if not inspect.iscoroutine(result):
-            return result
-        call.runs_in = result  # A wrapper, such as ConcatDataset, around an async dataset.
-        return asyncio.run_coroutine_threadsafe(result, _loop()).result()
+    def _add_thread(self) -> None:
+        if len(self._threads) < self._limit:
+            thread = threading.Thread(target=self._serve, name="shmloader-fetch", daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError:
+                if not self._threads:
+                    raise
+
+    def _serve(self) -> None:
+        while item := self._queue.get():
+            with self._permits.for_threads:
+                self._in_thread(*item)
+            del item
+        self._queue.put(None)
+
+    def _may_run(self, future: Future[Any]) -> bool:
+        if self._is_closed:
+            future.cancel()
+        return future.set_running_or_notify_cancel()
+
+    def _in_thread(self, call: Call, future: Future[Any]) -> None:
+        if self._may_run(future):
+            call.runs_in = threading.get_ident()
+            batch_info.in_context.set(call.info)
+            try:
+                result = self._function(call.argument)
+                if inspect.iscoroutine(result):  # A wrapper, such as ConcatDataset, passed it on.
+                    call.runs_in = result
+                    result = asyncio.run_coroutine_threadsafe(result, _loop()).result()
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error)
 
     async def _in_task(self, call: Call, future: Future[Any]) -> None:
-        async with self._permits:
-            if future.set_running_or_notify_cancel():
+        async with self._permits.for_tasks:
+            if self._may_run(future):
                 batch_info.in_context.set(call.info)
                 try:
-                    call.runs_in = self._function(call.argument)
-                    future.set_result(await call.runs_in)
+                    try:
+                        call.runs_in = self._function(call.argument)
+                        future.set_result(await call.runs_in)
+                    except asyncio.CancelledError as error:  # It would pass for an interrupt.
+                        raise RuntimeError("What the sample awaited was cancelled.") from error
                 except BaseException as error:  # SystemExit too, which would end the loop.
                     future.set_exception(error)
 
     def close(self) -> None:
         """Calls that have started go on, and then their threads end."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+        self._queue.put(None)
+
+
+@atexit.register
+def _finish_calls() -> None:
+    """Python would end a daemon thread wherever it is, which inside torch aborts the process."""
+    ours = [executor for executor in _executors if executor._pid == os.getpid()]
+    for executor in ours:
+        executor.close()
+    for executor in ours:
+        for thread in executor._threads:
+            thread.join()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import inspect
 from collections import deque
@@ -9,13 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any
 
+import torch
 from torch.utils.data import Subset
 
 from shmloader._base import fields
 from shmloader._transport import Failure, Job, Start, WorkerDiedError
 
 from . import batch_info
-from .concurrency import Call, Executor
+from .concurrency import Call, CannotCall, Executor
 from .samples import MapSamples, NothingLeft, Stopped, loads_in_bulk, read_subset
 
 # While it waits for a sample, a worker looks this often for new tasks and for a request to stop.
@@ -41,7 +43,9 @@ class ManagedSamples(MapSamples):
             self._read, method = job.dataset.__getitem__, inner.__getitem__
         is_async = inspect.iscoroutinefunction(method)
         self._executor = (
-            Executor(self._read, is_async, start.concurrency) if start.concurrency else None
+            Executor(job.dataset, self._read, is_async, start.concurrency)
+            if start.concurrency
+            else None
         )
         self._ahead: deque[tuple[Any, list[Call]]] = deque()
         self._in_hand: list[Call] = []
@@ -78,6 +82,7 @@ class ManagedSamples(MapSamples):
             except Exception as error:
                 if not self._may_skip(error):
                     raise
+                _drop_frames(error)
             else:
                 if not (self._skips and type(samples) is list and any(s is None for s in samples)):
                     return samples
@@ -113,7 +118,14 @@ class ManagedSamples(MapSamples):
             return self._whole(samples)
         # What a bulk read returns need not be a list that we could put together.
         self._in_hand = self._start_calls(batch_info.current(), [good])
-        return self._result(self._in_hand[0])
+        try:
+            return self._result(self._in_hand[0])
+        except Exception as error:
+            singles = [sample for sample in samples if sample is not None]
+            if not (self._may_skip(error) and all(type(single) is list for single in singles)):
+                raise
+            _drop_frames(error)
+            return [sample for single in singles for sample in single]
 
     def _attempt(self, index: Any, call: Call) -> tuple[Any, bool]:
         """The sample and True, or None and False if it is left out."""
@@ -131,14 +143,11 @@ class ManagedSamples(MapSamples):
         return sample, True
 
     def _may_skip(self, error: Exception) -> bool:
-        # torch reports a lack of memory as a RuntimeError.
-        is_shortage = isinstance(error, MemoryError) or "can't allocate memory" in str(
-            error.args[:1]
-        )
-        return self._skips and not is_shortage
+        return self._skips and not (isinstance(error, CannotCall) or _is_lack_of_memory(error))
 
     def _leave_out(self, index: Any, error: Exception) -> None:
         self.bad.append((index, Failure.capture(error, f"at dataset index {fields.brief(index)}")))
+        _drop_frames(error)
 
     def _whole(self, samples: list[Any]) -> Any:
         if self.bad and not (samples := [sample for sample in samples if sample is not None]):
@@ -156,14 +165,19 @@ class ManagedSamples(MapSamples):
                 self.while_waiting()
             if self._stop_flag[0]:
                 raise Stopped
-        self._restart_if_cancelled(call, self._executor)
-        return call.future.result()
+        while True:
+            self._restart_if_cancelled(call, self._executor)
+            try:
+                return call.future.result()
+            except futures.CancelledError:
+                if not call.future.cancelled():  # It is the dataset's own.
+                    raise
 
     def _restart_if_cancelled(self, call: Call, executor: Executor) -> None:
         """The loop has gone on after an interrupt or a timeout."""
         if call.future.cancelled():
             if self._is_closed:
-                raise RuntimeError("This DataLoader was closed while it waited for a batch.")
+                raise CannotCall("This DataLoader was closed while it waited for a batch.")
             for each in self._all_calls():
                 if each.future.cancelled():
                     executor.start(each)
@@ -198,6 +212,22 @@ class ManagedSamples(MapSamples):
         if self._failed_at:
             return f"While loading dataset index {fields.brief(self._failed_at[0])}."
         return super().place_of_error(indices)
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    return (
+        isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or "can't allocate memory" in str(error.args[:1])  # torch's, on the CPU.
+    )
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They lead back to the error's future, a cycle that would keep the batch and the iterator."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        _drop_frames(error.__cause__)
+        _drop_frames(error.__context__)
 
 
 def _is_nothing(sample: Any, in_bulk: bool) -> bool:

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import deque
 from typing import Any
 
+import numpy as np
+import torch
+
 from shmloader._fetch import BatchRunner
 
 from .epoch_plan import EpochPlan
+
+
+def _as_they_are_now(indices: Any) -> Any:
+    """A sampler may fill the same container again for its next batch."""
+    if isinstance(indices, torch.Tensor):
+        return indices.clone()
+    return copy.copy(indices) if isinstance(indices, (list, dict, deque, np.ndarray)) else indices
 
 
 class ReadAhead:
@@ -53,6 +64,7 @@ class ReadAhead:
         try:
             if (pulled := next(self._plan.tasks, None)) is None:
                 return False
+            pulled = pulled[0], _as_they_are_now(pulled[1])
             param = self._plan.param(pulled[0])
         except Exception as error:
             self._ahead.append((pulled, None, error, 0))

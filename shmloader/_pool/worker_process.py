@@ -34,7 +34,7 @@ GRACE_S = 5.0
 # What they get where stock gives none: at exit, and after Ctrl-C.
 SHORT_GRACE_S = 0.1
 # As faulthandler shows a thread of an executor that waits for work.
-_IDLE_THREAD = re.compile(r"Thread 0x.*\n.*futures/thread.py.* in _worker\n(  .*\n)*\n?")
+_IDLE_THREAD = re.compile(r"Thread 0x.*\n.*_fetch/concurrency.py.* in _serve\n(  .*\n)*\n?")
 _STACK_WAIT_S = 0.3
 _UNKNOWN_EXIT = 255
 _SERVER_DIED = (

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from shmloader._base import require_int
+from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader, next_epoch
 
 from . import state_format
@@ -71,6 +72,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
             return super().__iter__()
 
     def _plan_epoch(self) -> ResumablePlan:
+        if self.fetch_concurrency and dataset_state.is_stateful(self.dataset):
+            raise ValueError(
+                "StatefulDataLoader cannot save a dataset's state_dict with fetch_concurrency: "
+                "samples that load ahead would have changed it, and a resume would be inexact."
+            )
         epoch = next_epoch(self)
         if (record := self._loaded and self._loaded["pass"]) and epoch > record["epoch"]:
             _warn_if_unfinished(self, record, epoch)

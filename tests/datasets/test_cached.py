@@ -187,3 +187,10 @@ def test_bad_arguments_are_refused(arguments, name):
 def test_a_cache_of_an_async_dataset_is_async_on_a_hit_too():
     cached = CachedDataset(Later(2, identity), 1 << 20, str)
     assert [asyncio.run(cached[1]) for _ in range(2)] == ["1", "1"]
+
+
+@pytest.mark.parametrize("max_bytes", [0, 13_000])
+def test_a_transform_in_place_leaves_the_source_alone_when_the_cache_is_full(max_bytes):
+    cached = CachedDataset(source := torch.zeros(8, 1000), max_bytes, lambda row: row.add_(1))
+    assert [cached[index][0].item() for index in [*range(8)] * 3] == [1] * 24
+    assert not source.any()

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
@@ -16,7 +17,7 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 from shmloader import DataLoader, StatefulDataLoader, get_batch_info
 from support.compare import assert_same, seed_everything
 from support.datasets import Computed, ComputedInBulk, Later, identity
-from support.processes import eventually, script, started
+from support.processes import eventually, run, script, started
 
 KINDS = {
     "threads": Computed,
@@ -295,3 +296,81 @@ def test_an_async_dataset_without_the_option_is_told_of_it(workers):
     with pytest.raises(TypeError, match="set fetch_concurrency"):
         list(DataLoader(Later(2, identity), num_workers=workers))
     gc.collect()
+
+
+@every_kind
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+def test_a_sampler_may_fill_one_container_again(kind, container):
+    def sampler():
+        indices = container([0, 1])
+        for _ in range(4):
+            yield indices
+            indices[0] += 2
+            indices[1] += 2
+
+    want = list(torch.utils.data.DataLoader(Computed(8, int), batch_sampler=sampler()))
+    assert_same(list(DataLoader(kind(8, int), batch_sampler=sampler(), fetch_concurrency=4)), want)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_limit_holds_while_an_abandoned_epochs_calls_finish(workers):
+    running = []
+
+    def load(index):
+        running.append(index)
+        seen = len(running)
+        time.sleep(0.05 * bool(index))
+        running.remove(index)
+        return seen
+
+    options = {"num_workers": workers, "persistent_workers": bool(workers)}
+    loader = DataLoader(Computed(99, load), None, fetch_concurrency=1, **options)
+    assert [next(iter(loader)) for _ in range(5)] == [1] * 5
+
+
+def test_a_dataset_with_a_state_cannot_be_resumed_and_says_so():
+    dataset = Computed(4, identity)
+    dataset.state_dict, dataset.load_state_dict = dict, identity
+    with pytest.raises(ValueError, match="state_dict with fetch_concurrency"):
+        iter(StatefulDataLoader(dataset, fetch_concurrency=1))
+
+
+@both_ways
+def test_training_may_outlast_the_main_thread(tmp_path, workers):
+    source = f"""
+        import threading
+        def train():
+            threading.main_thread().join()
+            print(list(DataLoader(range(3), None, num_workers={workers}, fetch_concurrency=2)))
+        threading.Thread(target=train).start()
+    """
+    assert run(script(tmp_path, source)).stdout == "[0, 1, 2]\n"
+
+
+def test_exit_finishes_the_samples_in_hand_and_starts_no_other(tmp_path):
+    source = """
+        def load(index):
+            time.sleep(0.5 * bool(index))
+            print(index)
+        batches = iter(DataLoader(Computed(99, load), None, fetch_concurrency=1))
+        next(batches), time.sleep(0.1)
+    """
+    assert run(script(tmp_path, source)).stdout == "0\n1\n"
+
+
+def test_with_no_thread_to_be_had_the_batches_fail_and_no_sample_counts_as_bad():
+    loader = DataLoader(range(40), 2, fetch_concurrency=1, max_bad_samples=99)
+    batches, seen = iter(loader), []
+    threading.stack_size(1 << 60)
+    try:
+        with pytest.raises(RuntimeError, match="could start no thread"):
+            next(batches)
+    finally:
+        threading.stack_size(0)
+    for _ in range(19):
+        try:
+            seen.append(next(batches)[0].item())
+        except RuntimeError:
+            seen.append(None)
+    assert seen == [None, None, *range(6, 40, 2)]
+    assert not loader.stats().bad_samples

@@ -1,8 +1,13 @@
 """max_bad_samples."""
 
+import asyncio
+import gc
 import itertools
+import mmap
 import os
 import signal
+import threading
+import weakref
 
 import pytest
 import torch
@@ -175,3 +180,62 @@ def test_under_ddp_a_batch_with_nothing_left_raises(tmp_path):
         run(script(tmp_path, source), cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stdout
         == "2 True\n" * 2
     )
+
+
+def test_closing_from_another_thread_makes_no_sample_bad():
+    def load(index):
+        if index == 2:
+            closer.start()
+            closer.join()
+        return index
+
+    loader = DataLoader(Computed(16, load), 16, fetch_concurrency=1, max_bad_samples=99)
+    closer = threading.Timer(0.1, loader.close)
+    with pytest.raises(RuntimeError, match="closed"):
+        next(iter(loader))
+    assert not loader.stats().bad_samples
+
+
+@every_way
+def test_one_keeps_neither_the_iterator_nor_its_batch_alive(kind, options):
+    def load(index):
+        try:
+            return flawed(index)
+        except OSError as error:
+            raise ValueError("unreadable") from error
+
+    gc.disable()
+    try:
+        next(batches := iter(DataLoader(kind(12, load), 3, max_bad_samples=5, **options)))
+        watched = weakref.ref(batches)
+        del batches
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
+@both_ways
+def test_a_sample_whose_task_was_cancelled_is_bad(workers):
+    class Dataset(Computed):
+        async def __getitem__(self, index):
+            task = asyncio.ensure_future(asyncio.sleep(0, index))
+            if index == 1:
+                task.cancel()
+            return await task
+
+    options = {"num_workers": workers, "fetch_concurrency": 2, "max_bad_samples": 1}
+    assert lists(DataLoader(Dataset(3, None), 3, **options)) == [[0, 2]]
+
+
+def test_a_bulk_read_that_fails_only_with_several_indices_loses_nothing():
+    class Dataset(Computed):
+        def __getitems__(self, indices):
+            (index,) = indices
+            return [flawed(index)]
+
+    assert lists(DataLoader(Dataset(3, None), 3, max_bad_samples=1)) == [[0, 2]]
+
+
+def test_the_systems_lack_of_memory_is_not_skipped():
+    with pytest.raises(OSError, match="allocate memory"):
+        list(DataLoader(Computed(1, lambda _: mmap.mmap(-1, 1 << 60)), max_bad_samples=1))
