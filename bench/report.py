@@ -40,6 +40,10 @@ class Report:
         self.in_process: Results = {}
         self.remote: Results = {}
         self._scenarios: list[list[str]] = []
+        self._tables: dict[tuple[str, ...], list[list[str]]] = {}
+
+    def row(self, header: tuple[str, ...], *cells: str) -> None:
+        self._tables.setdefault(header, [list(header)]).append(list(cells))
 
     def scenario(
         self, what: str, ours: float, reference: float, unit: str, most: float, spread: str = ""
@@ -56,6 +60,8 @@ class Report:
             yield ""
             yield from _misses(results, is_hand_off=results is self.with_workers)
             yield ""
+        for rows in self._tables.values():
+            yield from ["", *_table(rows)]
         if self._scenarios:
             yield ""
             header = [

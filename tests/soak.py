@@ -59,6 +59,8 @@ def soak(total, seed):
     loaders = [
         DataLoader(Computed(0, load), **options, persistent_workers=True, max_worker_restarts=1),
         DataLoader(Computed(0, load), **options, batch_seed=seed),
+        DataLoader(Computed(0, load), **options | {"num_workers": "auto"}, device="cpu"),
+        DataLoader(Computed(0, load), **options, prefetch_next_epoch=True, max_worker_restarts=1),
         DataLoader(
             CachedDataset(Computed(2 * EPOCH, load_or_fail), 16 << 20),
             **options,
@@ -73,7 +75,9 @@ def soak(total, seed):
     done, kills, readings = 0, 0, []
     while done < total:
         loader = choose.choice(loaders)
-        order[:] = good = range(done, done + EPOCH)
+        # A guess at the next epoch is right if that has the same indices.
+        first = done if choose.random() < 0.5 else 0
+        order[:] = good = range(first, first + EPOCH)
         if loader.max_bad_samples:  # It is the one with a cache, too.
             order[:] = choose.choices(range(2 * EPOCH), k=EPOCH)
             good = [index for index in order if index % 97 and index % 89]
@@ -100,7 +104,9 @@ def soak(total, seed):
         for batch in kept:
             verify(*batch)
         try:
-            next(iter(loaders[0]))
+            for each in loaders:
+                if each.persistent_workers:
+                    next(iter(each))
             readings.append(resources())
         except (WorkerDiedError, psutil.Error):
             pass

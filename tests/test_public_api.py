@@ -17,7 +17,7 @@ from support.compare import assert_same
 SAVED = json.loads((Path(__file__).with_name("fixtures") / "pickles-1.json").read_text())
 
 OPTIONS = "initial_ring_bytes=None, batch_seed=None, batch_param_fn=None, max_worker_restarts=0"
-OPTIONS += ", fetch_concurrency=None, max_bad_samples=0"
+OPTIONS += ", fetch_concurrency=None, max_bad_samples=0, prefetch_next_epoch=False, device=None"
 SIGNATURES = {
     "CachedDataset": "(dataset, max_bytes, transform=None)",
     "DataLoader": "(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, "

@@ -28,6 +28,9 @@ struct Status {
   std::atomic<int64_t> sample_number;
   // Worker: where its time has gone.
   alignas(64) std::atomic<double> fetch_s, collate_s, handoff_s, idle_s;
+  // Worker: how much of that it computed, and how much it waited for anything but a core.
+  std::atomic<double> cpu_s, blocked_s;
+  std::atomic<uint64_t> results;
 
   // The worker claims a task to run it, the consumer to move it. Only one succeeds.
   bool claim(uint64_t ticket) { return claimed.compare_exchange_strong(ticket, ticket + 1); }

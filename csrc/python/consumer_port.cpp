@@ -150,8 +150,9 @@ class ConsumerPort {
 
   py::Ref times(PyObject*) {
     const Status& status = link()->status();
-    return py::Ref(Py_BuildValue("dddd", status.fetch_s.load(), status.collate_s.load(),
-                                 status.handoff_s.load(), status.idle_s.load()));
+    return py::Ref(Py_BuildValue("ddddddd", status.fetch_s.load(), status.collate_s.load(),
+                                 status.handoff_s.load(), status.idle_s.load(), status.cpu_s.load(),
+                                 status.blocked_s.load(), static_cast<double>(status.results)));
   }
 
   py::Ref ignore_sigterm(PyObject* arguments) {

@@ -2,6 +2,7 @@
 // Python.h comes first.
 #include "python/leaf_memory.h"
 #include "python/objects.h"
+#include "worker/cpu_clock.h"
 #include "worker/lifeline.h"
 
 namespace shmloader {
@@ -21,7 +22,7 @@ class WorkerPort {
 
   py::Ref next_task(PyObject*) {
     Status& status = link_->status();
-    status.started = true;
+    if (!status.started.exchange(true)) cpu_clock_ = CpuClock();
     const double idle_since = monotonic_seconds();
     while (is_worker() && wait_for_task()) {
       const std::string message = link_->receive().value();
@@ -67,6 +68,10 @@ class WorkerPort {
     add(status.fetch_s, fetch_s);
     add(status.collate_s, collate_s);
     add(status.handoff_s, std::max(0.0, header.busy_s - fetch_s - collate_s));
+    const CpuClock::Split split = cpu_clock_.add_busy(header.busy_s);
+    add(status.cpu_s, split.cpu_s);
+    add(status.blocked_s, split.blocked_s);
+    status.results.fetch_add(1, std::memory_order_relaxed);
     link_->send(bytes_of(header), packed.message);
     // From here on the message is on its way, so no failure may make Python send another.
     py::without_gil([&] {
@@ -109,6 +114,7 @@ class WorkerPort {
   Link* link_;  // Never freed: the signal handlers and the lifeline thread use it to the end.
   const pid_t pid_ = getpid();
   double busy_since_ = monotonic_seconds();
+  CpuClock cpu_clock_;
 };
 
 }  // namespace

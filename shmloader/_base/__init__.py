@@ -1,13 +1,18 @@
 """What every room needs: torch's private names, the extension, cgroups, seeds and walking data."""
 
-from . import cgroups, fields, object_graph, rng, seeding, torch_private
+from . import cgroups, fields, machine, object_graph, rng, seeding, torch_private
 from .arguments import require_callable, require_int
 from .extension import AVAILABLE, native
+from .fingerprint import Fingerprint
+from .shadow import Shadows
 
 __all__ = [
     "AVAILABLE",
+    "Fingerprint",
+    "Shadows",
     "cgroups",
     "fields",
+    "machine",
     "native",
     "object_graph",
     "require_callable",

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from pathlib import Path, PurePosixPath
 
-import psutil
-
 _UNLIMITED = 1 << 60
 
 
@@ -66,6 +64,8 @@ def memory_limits() -> list[tuple[int, str, str]]:
 
 @functools.cache
 def _has_swap() -> bool:
+    import psutil  # It takes as long to import as the rest of the package.
+
     return psutil.swap_memory().total > 0
 
 
@@ -73,6 +73,19 @@ def memory_limit() -> int | None:
     names = ("memory.max", "memory.limit_in_bytes")
     found = (_number(folder / name) for folder in _folders("memory") for name in names)
     return min(filter(None, found), default=None)
+
+
+def memory_room() -> list[tuple[int, int]]:
+    """For each limit: the bytes that are free or only cache files, and the limit."""
+    found = []
+    for folder in _folders("memory"):
+        if limit := _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes"):
+            used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes")
+            counts = dict(map(str.split, _read(folder / "memory.stat").splitlines()))
+            names = ("active_file", "inactive_file")
+            cache = sum(int(counts.get(f"total_{name}", counts.get(name, "0"))) for name in names)
+            found.append((limit - (used or 0) + cache, limit))
+    return found
 
 
 def oom_kills() -> int:

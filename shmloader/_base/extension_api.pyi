@@ -86,8 +86,8 @@ class ConsumerPort:
     def sample_in_hand(self) -> int:
         """What the worker last gave to `note_sample`, or -1."""
     def hung_up(self) -> bool: ...
-    def times(self) -> tuple[float, float, float, float]:
-        """Seconds in fetch, collate, hand-off and idle."""
+    def times(self) -> tuple[float, ...]:
+        """The fields of a `Clocks`."""
     def ignore_sigterm(self, ignore: bool, /) -> None: ...
     def obey_sigterm(self) -> None:
         """Overrides `ignore_sigterm` for good."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -12,10 +14,11 @@ from typing import Any
 
 import torch
 
+SCALARS = frozenset({int, float, complex, str, bytes, bool, type(None), range})
 _MOST_ITEMS = 16  # Of one container.
 _MOST_OBJECTS = 20_000
-_OPAQUE = (type, types.ModuleType, torch.Tensor)
-_NOT_THE_USERS = ("builtins", "abc", "typing", "collections", "torch", "numpy", "shmloader")
+_OPAQUE = (type, types.ModuleType, torch.Tensor, logging.Logger)
+_NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "shmloader"} - {"__main__"}
 
 
 def reachable(
@@ -26,6 +29,7 @@ def reachable(
     avoid: Any = None,
     most: int = _MOST_OBJECTS,
     most_items: int = _MOST_ITEMS,
+    scalars: bool = False,
 ) -> Iterator[tuple[str, Any]]:
     """Yields objects with the expression that reaches them, the nearest first.
 
@@ -40,7 +44,10 @@ def reachable(
             *_children(value, most_items),
             *(_in_code(value) if through_code else ()),
         ):
-            if id(child) not in seen and len(seen) < most and type(child) not in (int, float, str):
+            if type(child) in SCALARS:
+                if scalars:
+                    yield path + step, child
+            elif id(child) not in seen and len(seen) < most:
                 seen.add(id(child))
                 pending.append((path + step, child))
 
@@ -63,10 +70,12 @@ def _children(value: Any, most_items: int) -> Iterator[tuple[str, Any]]:
                 yield f".{name}", child
 
 
-def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
-    def is_users(definition: Any) -> bool:
-        return str(definition.__module__).partition(".")[0] not in _NOT_THE_USERS
+def is_users(definition: Any) -> bool:
+    """Takes a class or a function."""
+    return str(definition.__module__).partition(".")[0] not in _NOT_THE_USERS
 
+
+def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
     if type(value) is not types.FunctionType:
         for cls in filter(is_users, type(value).__mro__):
             yield from ((f".{name}", child) for name, child in list(vars(cls).items()))

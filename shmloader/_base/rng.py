@@ -60,6 +60,12 @@ def upcoming_bytes(generator: Any, state: bytes, count: int) -> bytes:
     twin = copy.deepcopy(generator)
     set_state(twin, state)
     if isinstance(twin, torch.Generator):
-        drawn = torch.randint(256, (count,), generator=twin, dtype=torch.uint8, device=twin.device)
-        return drawn.cpu().numpy().tobytes()
+        return draw_bytes(twin, count)
     return bytes(twin.randbytes(count) if isinstance(twin, random.Random) else twin.bytes(count))
+
+
+def draw_bytes(generator: torch.Generator, count: int) -> bytes:
+    """On the CPU, each takes one step of the generator."""
+    shape, device = (count,), generator.device
+    drawn = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device=device)
+    return drawn.cpu().numpy().tobytes()

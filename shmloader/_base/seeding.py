@@ -57,17 +57,16 @@ def set_global_states(python: Any, numpy: Any, cpu: torch.Tensor) -> None:
     torch.set_rng_state(cpu)
 
 
-def warn_of_other_threads() -> bool:
-    """For seeding in the caller's process. Returns whether there was a thread to warn of."""
+def warn_of_other_threads(cause: str, cure: str) -> bool:
+    """For rewinding the global generators. Returns whether there was a thread to warn of."""
     for thread in threading.enumerate():
         is_housekeeping = type(thread).__module__.partition(".")[0] in _DRAW_NOTHING
         is_housekeeping |= thread.name.startswith("shmloader-")
         if thread is not threading.current_thread() and not is_housekeeping:
             warnings.warn(
-                "With num_workers=0, batch_seed seeds this process's global random generators for "
-                f"each batch and then rewinds them, and the thread {thread.name!r} shares them. If "
-                "it draws from them, its numbers repeat and the batches change. Give it a "
-                "generator of its own, or use num_workers=1 or more.",
+                f"{cause} and then rewinds them, and the thread {thread.name!r} shares them. If it "
+                "draws from them, its numbers repeat and the batches change. Give it a generator "
+                f"of its own, or {cure}.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch.multiprocessing import reductions
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 
@@ -123,6 +124,18 @@ def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
         return function(*arguments)
 
 
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """As `outside_modes`, but tensor subclasses work, and the block may enter a mode of its own."""
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with torch._C._DisableFuncTorch(), _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
 def modes_can_change_operators() -> bool:
     """Whether torch.stack could now do more than copy bytes, or be recorded."""
     return bool(
@@ -228,6 +241,24 @@ def replace_tensor_data(reduced: Any, rebuild: Callable[..., Any], arguments: An
 def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach().as_subclass(torch.Tensor)
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often this process has changed it in place. Inference tensors keep no count."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def plain_move(args: Any, kwargs: Any) -> torch.device | None:
+    """The device in the arguments of `Tensor.to`, if they ask for no other change."""
+    if kwargs.get("copy"):
+        return None
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device if dtype is None and memory_format is None else None
+
+
+def tensors_in(arguments: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 
 
 def can_move_storage() -> bool:

@@ -33,6 +33,9 @@ def copy_of(loader: DataLoader[Any], share_samplers: bool = False) -> Any:
             return None
     trial = object.__new__(type(loader))
     vars(trial).update(original, **parts, persistent_workers=False, _iterator=None)
+    if isinstance(loader, Planning):  # Only the batches matter, and where they are made.
+        vars(trial).update(prefetch_next_epoch=False, _has_device=False)
+        vars(trial).update(num_workers=int(loader.num_workers))
     return trial
 
 

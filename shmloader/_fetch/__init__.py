@@ -4,7 +4,7 @@ from . import dataset_state
 from .batch_info import get_batch_info
 from .hosts import CallerHost, NestedHost, WorkerHost
 from .numpy_collation import numpy_collate
-from .runner import ASYNC_CURE, BatchRunner
+from .runner import ASYNC_CURE, BatchRunner, runs_no_user_code
 from .samples import Stopped, loads_in_bulk
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "get_batch_info",
     "loads_in_bulk",
     "numpy_collate",
+    "runs_no_user_code",
 ]

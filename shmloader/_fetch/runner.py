@@ -29,6 +29,11 @@ Load = Callable[[Any], Any]
 Outcome = tuple[int, Any, Any, Sequence[tuple[Any, Any]]]
 
 
+def runs_no_user_code(dataset: Any, collate_fn: Any) -> bool:
+    """Then nothing can tell whether a batch was made in a worker."""
+    return NativeCollate.replacing(collate_fn) is not None and tables.is_all_tables(dataset)
+
+
 class BatchRunner:
     """Makes one lane's batches for one epoch. `host` is the process that it runs in."""
 

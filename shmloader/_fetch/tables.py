@@ -71,6 +71,13 @@ def describe(data: Any) -> tuple[int, Any, Any] | None:
     return kind, tuple(first), None
 
 
+def is_all_tables(data: Any) -> bool:
+    if (found := describe(data)) is None:
+        return False
+    kind, parts, _ = found
+    return kind == _TABLE or all(map(is_all_tables, [parts] if kind == _SUBSET else parts))
+
+
 def _are_tensors(tables: Any) -> bool:
     return bool(tables) and type(tables[0]) is torch.Tensor  # The gather requires one type of all.
 

@@ -40,6 +40,9 @@ def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     had_state = isinstance(source, StatefulDataLoader)
     ours: Any = object.__new__(StatefulDataLoader if had_state or asked_for_state else DataLoader)
     vars(ours).update(vars(stock), **options.Options.of(source)._asdict())
+    vars(ours).update(
+        persistent_workers=options.asked_to_persist(source), _has_device=ours.device is not None
+    )
     ours._epochs = dataclasses.replace(source._epochs)
     if had_state or asked_for_state:
         ours.snapshot_every_n_steps = getattr(source, "snapshot_every_n_steps", 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         fetch_concurrency: How many samples each worker loads at once: on threads, or on an event
             loop for `async def __getitem__`.
         max_bad_samples: How many samples may raise or be None in an epoch. They are left out.
+        prefetch_next_epoch: Workers begin the next epoch while this one drains. They persist.
+        device: Batches arrive on this device. On an accelerator they are copied ahead of the loop.
+        num_workers: With "auto", the loader adds and retires workers as the loop needs them.
     """
 
     # Lightning rebuilds a loader from its signature and public attributes, so both are spelt out.
@@ -49,7 +52,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -68,6 +71,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         max_worker_restarts: int = 0,
         fetch_concurrency: int | None = None,
         max_bad_samples: int = 0,
+        prefetch_next_epoch: bool = False,
+        device: torch.device | str | int | None = None,
         **newer_torch_arguments: Any,
     ) -> None:
         stock: dict[str, Any] = {
@@ -75,7 +80,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
             "shuffle": shuffle,
             "sampler": sampler,
             "batch_sampler": batch_sampler,
-            "num_workers": num_workers,
+            "num_workers": options.first_count(num_workers),
             "collate_fn": collate_fn,
             "pin_memory": pin_memory,
             "drop_last": drop_last,
@@ -106,9 +111,27 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         self.max_worker_restarts = max_worker_restarts
         self.fetch_concurrency = fetch_concurrency
         self.max_bad_samples = max_bad_samples
+        self.prefetch_next_epoch = prefetch_next_epoch
+        if device is not None:
+            self.device, self._has_device = device, True
+        elif "device" not in vars(self) and type(self).device is None:
+            self.device = None
         options.warn_if_seeds_cannot_hold(options.Options.of(self))
         for observer in when_built:
             observer(self)
+
+    # Libraries rebuild a loader from its `vars`, which keep what the user gave.
+    @property
+    def persistent_workers(self) -> bool:
+        return bool(self.prefetch_next_epoch) or options.asked_to_persist(self)
+
+    @persistent_workers.setter
+    def persistent_workers(self, value: bool) -> None:
+        vars(self)["persistent_workers"] = value
+
+    def check_worker_number_rationality(self) -> None:
+        if type(self.num_workers) is not options.AutomaticCount:
+            super().check_worker_number_rationality()
 
     def __iter__(self) -> Any:
         before = resources_of(self).meter

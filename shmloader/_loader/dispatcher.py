@@ -7,10 +7,7 @@ import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass
 from time import perf_counter
-from typing import Protocol
 
 from shmloader._base import fields, native
 from shmloader._transport import (
@@ -21,75 +18,46 @@ from shmloader._transport import (
     PAUSE,
     RESUME,
     Answer,
-    Start,
     Task,
     WorkerDiedError,
-    codec,
 )
 
 from . import bad_samples
 from .epoch_plan import EpochPlan
+from .feeder import Feeder
+from .head_start import Guesser, HeadStart
 from .meter import Meter
+from .pool_interface import Pool, Settings
 from .receiver import POLL_S, AnswerSource, BackgroundReceiver
+from .scaler import Scaler
 from .schedule import NO_WORKER, Schedule
-from .stages import Decode, Pin, Stage, run_stages
+from .stages import Decode, Stage, run_stages
+from .tuner import Tuner
 
-
-class Pool(Protocol):
-    """Workers, numbered from 0. Each answers its tasks in the order in which it got them."""
-
-    is_stopping: bool
-
-    @property
-    def answers(self) -> AnswerSource: ...
-    def begin(self, worker_id: int, start: Start, replays: Iterable[bytes]) -> None:
-        """Starts an epoch. The worker first runs the bodies in `replays`, and answers none."""
-
-    def submit(self, task: Task, cancellable: bool) -> None: ...
-    def cancel(self, task: Task) -> bool:
-        """Takes a task back, if it is the next that its worker would start."""
-
-    def tell_all(self, kind: int) -> None:
-        """Sends CANCEL, PAUSE or RESUME."""
-
-    def sample_in_hand(self, worker_id: int) -> int:
-        """While it is on a task that has `crashes`, the position of its sample. Otherwise -1."""
-
-    def find_dead(self, hung_up: bool) -> int | None: ...
-    def replace(self, worker_id: int, base_seed: int) -> None:
-        """Retires a dead worker, whose answers have been taken, and adds one in its place."""
-
-    def describe_death(self, worker_id: int, in_hand: str) -> str: ...
-    def describe_stuck(self, worker_id: int, in_hand: str) -> str: ...
-    def usage(self, worker_id: int) -> tuple[int | None, tuple[float, ...]]:
-        """Its pid, and its seconds so far in fetch, collate, hand-off and idle."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    num_workers: int
-    prefetch_factor: int = 2
-    in_order: bool = True
-    timeout_s: float = 0
-    base_seed: int = 0
-    is_iterable: bool = False
-    pin: Pin | None = None
+_COPIES_AHEAD = 2
 
 
 class Dispatcher:
-    """Lives as long as its pool. Worker `n` serves the plan's lane `n`.
+    """Lives as long as its pool. Task ids never repeat, so no answer reaches the wrong epoch."""
 
-    Task ids never repeat, so no answer reaches a later epoch.
-    """
-
-    def __init__(self, pool: Pool, settings: Settings) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        settings: Settings,
+        tuner: Tuner | None = None,
+        guesser: Guesser | None = None,
+    ) -> None:
         self._pool = pool
         self._settings = settings
-        self._workers = range(settings.num_workers)
+        self._tuner = tuner
         self._stages: list[Stage] = [Decode(), *filter(None, [settings.pin])]
         self._answers = self._open_answers()
         self._ids = itertools.count()
-        self._replacements = 0
+        self._head_start = (
+            HeadStart(pool, self._ids, guesser, settings.in_order) if guesser else None
+        )
+        self._scaler: Scaler | None = None
+        self._generation = 0
         self._check_at = 0.0
         self._is_paused = False
         self._schedule = Schedule(0, 0, in_order=True, balanced=False)
@@ -106,29 +74,31 @@ class Dispatcher:
         """Lets the last epoch's tasks run, as stock does: they advance the workers' generators."""
         if any(self._schedule.unanswered) and self._plan.options.fetch_concurrency:
             self._pool.tell_all(CANCEL)  # Its threads draw in no fixed order anyway.
+            if self._head_start:
+                self._head_start.spoil()
         while any(self._schedule.unanswered):
             self._receive()
         self.is_torn = True  # Until the next epoch has begun.
 
     def begin(self, plan: EpochPlan, meter: Meter, shared_seed: int | None) -> Answer | None:
         """Comes after `drain`. If the sampler fails at once, returns its error."""
-        settings = self._settings
+        pool, head_start = self._pool, self._head_start
         self._read_times()
-        self._plan, self._meter, self._shared_seed = plan, meter, shared_seed
+        self._plan, self._meter, self._crash_count = plan, meter, 0
         meter.refresh = weakref.WeakMethod(self.measure)
-        capacity = settings.prefetch_factor * settings.num_workers
-        # A worker that loads ahead has started on all of its tasks, so none could be moved.
-        balanced = plan.is_seeded and not (settings.is_iterable or plan.options.fetch_concurrency)
-        self._schedule = Schedule(
-            settings.num_workers, capacity, settings.in_order, balanced, plan.first_lane
-        )
-        for worker in self._workers:
-            self._brief(worker)
-        self._crash_count = 0
-        window = sum([self._pull() for _ in range(capacity)])
-        while plan.options.fetch_concurrency and window < settings.num_workers:
-            self._schedule.capacity += 1
-            window += self._pull()
+        feeder = Feeder(pool, self._settings, self._ids, plan, shared_seed, bool(self._tuner))
+        for worker in range(pool.size):
+            meter.follow(worker, *pool.usage(worker))
+            if not head_start:
+                feeder.brief(worker)
+        if head_start:
+            meter.batches_begun_early = head_start.begin(feeder)
+        else:
+            feeder.fill()
+        self._feeder, self._schedule = feeder, feeder.schedule
+        if self._tuner:
+            self._scaler = Scaler(self._tuner, pool, feeder, meter)
+            self._scaler.resize(self)
         self.is_torn = False
         first = next(iter(self._schedule.undelivered.values()), None)
         return self.next_answer() if first and first.worker == NO_WORKER else None
@@ -143,7 +113,7 @@ class Dispatcher:
             self._pool.tell_all(RESUME)
         self.is_torn, answer = True, None
         while answer is None and schedule.undelivered:
-            if schedule.balanced:
+            if schedule.balanced and not self._is_on_next_epoch():
                 self._rebalance()
             if task := schedule.pop_ready():
                 answer = self._settle(task, asked_at)
@@ -152,6 +122,10 @@ class Dispatcher:
         self.is_torn = False
         return answer
 
+    def _is_on_next_epoch(self) -> bool:
+        """Then the workers can be given no task of this one."""
+        return self._head_start is not None and self._head_start.schedule is not None
+
     def _settle(self, task: Task, asked_at: float) -> Answer | None:
         # Only now, so that a batch's tensors meet the thread-local modes of no other `next()`.
         answer = run_stages(self._stages, task.answer)
@@ -159,9 +133,11 @@ class Dispatcher:
         if answer.kind == END:
             self._schedule.retire(task.worker)
             self._plan.lane_ended(task.worker, answer.snapshot)
-            self._pull()
+            self._feeder.pull()
             return None
-        self._pull()
+        self._refill()
+        if self._settings.to_device:
+            self._send_to_device(answer)
         if answer.bad:
             bad_samples.admit(answer, self._plan, self._meter)
         if answer.kind == EMPTY:
@@ -178,32 +154,51 @@ class Dispatcher:
         self._plan.delivered(task.batch_index, task.worker, answer.snapshot, len(answer.bad))
         return answer
 
-    def _brief(self, worker: int) -> None:
-        self._meter.follow(worker, *self._pool.usage(worker))
-        start = self._plan.start(worker)._replace(shared_seed=self._shared_seed)
-        self._pool.begin(worker, start, map(codec.dumps, self._plan.replays(worker)))
+    def _refill(self) -> None:
+        """Comes as a batch leaves the schedule."""
+        schedule, feeder = self._schedule, self._feeder
+        if len(schedule.undelivered) < schedule.capacity:
+            feeder.pull()
+        if self._scaler:
+            self._scaler.after_batch(self, self._measure_worker, not feeder.is_exhausted)
+        if self._head_start and feeder.is_exhausted:
+            self._head_start.advance(schedule)
 
-    def _pull(self) -> float:
-        """Sends the sampler's next task. If that fails, the error takes the batch's place.
+    def _send_to_device(self, answer: Answer) -> None:
+        stage, started = self._settings.to_device, perf_counter()
+        assert stage is not None
+        stage.start(answer)
+        if stage.can_run_ahead:
+            self._take_arrived()
+            for later in self._schedule.upcoming(_COPIES_AHEAD):
+                stage.start(run_stages(self._stages, later))
+        stage.finish(answer)
+        self._meter.device_s += perf_counter() - started
 
-        Returns its share of a lane's window, which is infinite if reading ahead should end here.
-        """
-        plan, schedule, batch_index = self._plan, self._schedule, -1
+    def add_workers(self, count: int) -> None:
+        first = self._pool.size
         try:
-            pulled = next(plan.tasks, None)
-            if pulled is None or (worker := schedule.choose_worker()) == NO_WORKER:
-                return math.inf
-            batch_index, indices = pulled
-            if self._settings.is_iterable:
-                batch_index = plan.next_in_lane(worker)
-            body = codec.dumps((batch_index, indices, plan.param(batch_index)))
-        except Exception as error:
-            answer = Answer(ERROR, next(self._ids), value=error)
-            schedule.add(Task(answer.id, batch_index, NO_WORKER, answer=answer))
-            return math.inf
-        schedule.add(task := Task(next(self._ids), batch_index, worker, body))
-        self._pool.submit(task, schedule.balanced)
-        return plan.share_of_window(indices) if plan.options.fetch_concurrency else 0
+            self._pool.add(count, self._new_seed())
+        finally:
+            self._schedule.make_room(self._pool.size)
+            for worker in range(first, self._pool.size):
+                self._meter.follow(worker, *self._pool.usage(worker))
+                self._feeder.brief(worker)
+
+    def retire_worker(self) -> bool:
+        last, head_start = self._pool.size - 1, self._head_start
+        if self._schedule.unanswered[last] or (head_start and head_start.has_work_for(last)):
+            return False
+        self._read_times()
+        self._pool.retire()
+        self._stop_receiver()  # It would take that worker's exit for a death.
+        self._answers = self._open_answers()
+        return True
+
+    def _new_seed(self) -> int:
+        """Or a new worker would repeat the augmentations of an earlier one with its number."""
+        self._generation += 1
+        return self._settings.base_seed + self._settings.most_workers * self._generation
 
     def _rebalance(self) -> None:
         """Takes in what has arrived, and gives waiting tasks to idle workers."""
@@ -213,9 +208,14 @@ class Dispatcher:
                 self._schedule.move(task, idle)
                 self._pool.submit(task, True)
 
+    def _file(self, answer: Answer) -> None:
+        self._schedule.answer(answer)
+        if self._head_start:
+            self._head_start.answer(answer)
+
     def _take_arrived(self) -> None:
         while (ready := self._answers.poll(0)) >= 0:
-            self._schedule.answer(self._answers.take(ready))
+            self._file(self._answers.take(ready))
 
     def _receive(self) -> None:
         """Takes one answer, unless a dead worker is replaced first."""
@@ -229,11 +229,12 @@ class Dispatcher:
             raise
         self.is_torn = True
         if ready >= 0:
-            self._schedule.answer(self._answers.take(ready))
+            self._file(self._answers.take(ready))
 
     def _wait(self) -> int:
         timeout_s = self._settings.timeout_s or math.inf
-        deadline, wait_s = perf_counter() + timeout_s, min(timeout_s, POLL_S)
+        since, wait_s = perf_counter(), min(timeout_s, POLL_S)
+        deadline = since + timeout_s
         while (ready := self._answers.poll(wait_s)) < 0:
             hung_up, now = ready == native.HUNG_UP, perf_counter()
             if (hung_up or now >= self._check_at) and self._watch(hung_up):
@@ -241,6 +242,7 @@ class Dispatcher:
             if now >= deadline:
                 raise RuntimeError(self._describe_timeout())
             wait_s = min(deadline - now, POLL_S)
+        self._meter.starved_s += perf_counter() - since
         return ready
 
     def _watch(self, hung_up: bool) -> bool:
@@ -259,23 +261,16 @@ class Dispatcher:
         # What the worker finished before it died is good, and must not be done twice.
         self._stop_receiver()
         self._take_arrived()
+        if self._head_start and self._head_start.excuses(worker, self._schedule):
+            return self._replace(worker)
         report = self._pool.describe_death(worker, self._describe_work(worker))
         meter, allowed = self._meter, self._plan.options.max_worker_restarts
         is_explained = self._look_for_crashing_sample(worker, report)
         if meter.restarts - self._crash_count >= allowed:
             spent = f"\nAll {allowed} restarts that max_worker_restarts allows were used."
             raise WorkerDiedError(report + spent if allowed else report)
-        self._read_times()
         meter.restarts += 1
-        self._replacements += 1
-        # A new seed, or it would repeat the augmentations of the worker that it replaces.
-        self._pool.replace(
-            worker, self._settings.base_seed + len(self._workers) * self._replacements
-        )
-        self._answers = self._open_answers()
-        self._brief(worker)
-        for task in self._schedule.unanswered[worker].values():
-            self._pool.submit(task, self._schedule.balanced)
+        self._replace(worker)
         if not is_explained:
             warnings.warn(
                 f"{report}\nshmloader replaced it and loads its batches again "
@@ -283,6 +278,17 @@ class Dispatcher:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+    def _replace(self, worker: int) -> None:
+        self._read_times()
+        if self._head_start:
+            self._head_start.forget(worker)
+        self._pool.replace(worker, self._new_seed())
+        self._answers = self._open_answers()
+        self._meter.follow(worker, *self._pool.usage(worker))
+        self._feeder.brief(worker)
+        for task in self._schedule.unanswered[worker].values():
+            self._pool.submit(task, self._schedule.balanced)
 
     def _look_for_crashing_sample(self, worker: int, report: str) -> bool:
         """Whether this death has found one. That counts as a bad sample, and not as a restart.
@@ -303,7 +309,7 @@ class Dispatcher:
     def _stop_receiver(self) -> None:
         receiver, self._answers = self._answers, self._pool.answers
         for answer in receiver.close() if isinstance(receiver, BackgroundReceiver) else ():
-            self._schedule.answer(answer)
+            self._file(answer)
 
     def _describe_work(self, worker: int) -> str:
         task = next(iter(self._schedule.unanswered[worker].values()), None)
@@ -324,7 +330,7 @@ class Dispatcher:
         )
 
     def _read_times(self) -> None:
-        for worker in range(len(self._meter.pids)):
+        for worker in range(min(len(self._meter.pids), self._pool.size)):
             self._meter.update(worker, *self._pool.usage(worker))
 
     def measure(self) -> None:
@@ -332,10 +338,17 @@ class Dispatcher:
         self._read_times()
         self._meter.read_memory()
 
+    def _measure_worker(self) -> int:
+        """The bytes that one more would take: its own memory, and batches."""
+        meter, slots = self._meter, self._settings.prefetch_factor + 2
+        meter.read_memory_of(0)
+        return (meter.private_bytes[0] or 0) + slots * meter.nbytes // max(sum(meter.batches), 1)
+
     def close(self) -> None:
         """Comes after asking the pool to stop, which is what wakes the background receiver."""
         self._meter.refresh = None
         self._meter.finish()
         self._schedule = Schedule(0, 0, in_order=True, balanced=False)
+        self._head_start = self._scaler = None
         self._stop_receiver()
         self._read_times()

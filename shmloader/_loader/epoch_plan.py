@@ -16,7 +16,7 @@ from shmloader._base import seeding, torch_private
 from shmloader._fetch import loads_in_bulk
 from shmloader._transport import Start
 
-from .options import HasOptions, Options
+from .options import AutomaticCount, HasOptions, Options
 from .resources import EpochCounter, resources_of
 
 
@@ -152,9 +152,16 @@ class Planning(HasOptions):
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no workers."""
         counts = dict(zip(self._PICKLED, astuple(self._epochs), strict=True))
-        return (
-            {k: v for k, v in vars(self).items() if k != "_epochs"} | counts | {"_iterator": None}
-        )
+        state = {k: v for k, v in vars(self).items() if k != "_epochs"} | counts
+        if type(count := state.get("num_workers")) is AutomaticCount:
+            state["_automatic_count_is_final"] = count.is_final
+        return state | {"_iterator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = vars(self)
+        own.update(state)
+        if (is_final := own.pop("_automatic_count_is_final", None)) is not None:
+            own["num_workers"] = AutomaticCount(own["num_workers"], is_final)
 
 
 def plan_epoch(loader: DataLoader[Any]) -> EpochPlan:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import multiprocessing
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, native, torch_private
 from shmloader._fetch import ASYNC_CURE, BatchRunner, CallerHost, NestedHost
-from shmloader._transport import BATCH, END, ERROR, Answer
+from shmloader._transport import BATCH, END, ERROR, Answer, Clocks
 
 from . import bad_samples
 from .epoch_plan import EpochPlan, plan_epoch
@@ -20,12 +21,13 @@ from .meter import Meter
 from .options import BadOption
 from .read_ahead import ReadAhead
 from .resources import resources_of
+from .stages import ToDevice
 
 _LEAST_RECYCLED_BYTES = 1 << 20
 
 
 class InProcessIterator(LoaderIterator):
-    """With `num_workers > 0`, it is a persistent loader's iterator inside another's worker."""
+    """With `num_workers > 0`, it runs inside another loader's worker, or "auto" has chosen it."""
 
     _host: CallerHost | None = None
 
@@ -34,15 +36,19 @@ class InProcessIterator(LoaderIterator):
             detail = "timeout needs num_workers > 0: without workers it must be 0"
             raise BadOption(f"{torch_private.stocks_refusal(loader)}. {detail}")
         super().__init__(loader, plan.seed)
+        if resources_of(loader).tuner:  # The order must be as with workers.
+            self._draw_again(loader, plan.seed)
         self._shard_in_place()
         self._plan, job = plan, self._job(loader.worker_init_fn)
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         self._meter = resources_of(loader).meter = Meter(plan.epoch, lanes=1)
-        if loader.num_workers:
-            self._host, self._pin_memory = (
-                self._host or NestedHost(job, int(self._base_seed)),
-                False,
-            )
+        if loader.num_workers and multiprocessing.current_process().daemon:
+            self._host = self._host or NestedHost(job, int(self._base_seed))
+            self._pin_memory = False
+        device = plan.options.device
+        self._to_device = ToDevice(device, from_workers=False) if device else None
+        if self._to_device and self._to_device.can_run_ahead:  # It pins for itself.
+            self._pin_memory = False
         self._host = self._host or CallerHost()
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
         self._meter.watch_caches(self._dataset)
@@ -74,8 +80,8 @@ class InProcessIterator(LoaderIterator):
                 kind, batch, snapshot, bad = self._runner.run(batch_index, indices, param)
                 if bad:
                     self._admit(Answer(kind, 0, bad=bad))
-                if self._pin_memory:
-                    batch = torch_private.pin(batch, self._pin_memory_device)
+                if self._pin_memory or self._to_device:
+                    batch = self._pin_and_move(batch)
             except BaseException as error:
                 self._on_error(error, batch_index, indices)
                 raise
@@ -89,6 +95,15 @@ class InProcessIterator(LoaderIterator):
             plan.delivered(batch_index, 0, snapshot, len(bad))
             if kind == BATCH:
                 return batch
+
+    def _pin_and_move(self, batch: Any) -> Any:
+        started = perf_counter()
+        if self._pin_memory:
+            batch = torch_private.pin(batch, self._pin_memory_device)
+        if self._to_device:
+            batch = self._to_device.at_once(batch)
+        self._meter.device_s += perf_counter() - started
+        return batch
 
     def _admit(self, answer: Answer) -> None:
         bad_samples.admit(answer, self._plan, self._meter)
@@ -124,6 +139,6 @@ class InProcessIterator(LoaderIterator):
         if nbytes >= _LEAST_RECYCLED_BYTES:
             native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
         seconds, times = meter.last_at - loading_at, meter.times[0]
-        meter.times[0] = times[0] + seconds - collate_s, times[1] + collate_s, 0.0, 0.0
+        meter.times[0] = Clocks(times[0] + seconds - collate_s, times[1] + collate_s)
         if seconds > meter.slow_s:
             meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)

@@ -74,7 +74,8 @@ def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: 
 
 
 def open_iterator(loader: DataLoader[Any]) -> Any:
-    if loader.num_workers == 0:
+    tuner = resources_of(loader).tune(loader)
+    if loader.num_workers == 0 or (tuner and tuner.in_process_reason):
         return InProcessIterator(loader, plan_epoch(loader))
     loader.check_worker_number_rationality()
     obstacle = obstacle_to(loader)

@@ -11,14 +11,11 @@ from time import perf_counter
 from typing import Any
 from weakref import WeakMethod
 
-import psutil
-
 from shmloader._base import fields
 from shmloader._datasets import stores_behind
+from shmloader._transport import Clocks
 
 _SLOWEST_KEPT = 5
-
-Times = tuple[float, ...]  # Fetch, collate, hand-off, idle.
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,14 @@ class Meter:
         self.began_at = self.last_at = self.first_at = perf_counter()
         self.nbytes = 0
         self.wait_s = 0.0  # After the first batch.
+        self.start_s = 0.0  # The part of the time to the first batch that `iter()` took.
+        self.starved_s = 0.0  # The part of all waiting in which no worker had the batch yet.
+        self.device_s = 0.0
+        self.batches_begun_early = 0
         self.restarts = 0
         self.batches = [0] * lanes
-        self.times: list[Times] = [(0.0, 0.0, 0.0, 0.0)] * lanes
-        self._clocks: list[Times] = [()] * lanes  # Each process's own totals, when last read.
+        self.times: list[Clocks] = [Clocks()] * lanes
+        self._clocks: dict[int, Clocks] = {}  # Each process's own totals, when last read.
         self.pids: list[int | None] = [None] * lanes
         self.private_bytes: list[int | None] = [None] * lanes
         self.measured_at = float("-inf")  # When private_bytes were read.
@@ -111,24 +112,31 @@ class Meter:
         if len(self.slowest) > _SLOWEST_KEPT:
             self.slow_s = heapq.heappop(self.slowest)[0]
 
-    def follow(self, worker: int, pid: int | None, clocks: Times) -> None:
+    def follow(self, worker: int, pid: int | None, clocks: Clocks) -> None:
         """From now on, this process's times count as the worker's."""
+        if worker == len(self.pids):
+            self.batches.append(0)
+            self.times.append(Clocks())
+            self.pids.append(None)
+            self.private_bytes.append(None)
         self.pids[worker], self._clocks[worker] = pid, clocks
 
-    def update(self, worker: int, pid: int | None, clocks: Times) -> None:
-        if pid == self.pids[worker] and self._clocks[worker]:
+    def update(self, worker: int, pid: int | None, clocks: Clocks) -> None:
+        if pid == self.pids[worker] and worker in self._clocks:
             columns = zip(self.times[worker], clocks, self._clocks[worker], strict=True)
-            self.times[worker] = tuple(total + now - then for total, now, then in columns)
+            self.times[worker] = Clocks(*(total + now - then for total, now, then in columns))
             self._clocks[worker] = clocks
+
+    def read_memory_of(self, worker: int) -> None:
+        import psutil  # It takes as long to import as the rest of the package.
+
+        with contextlib.suppress(psutil.Error):
+            if uss := psutil.Process(self.pids[worker]).memory_full_info().uss:
+                self.private_bytes[worker] = uss
 
     def read_memory(self) -> None:
         """It takes several milliseconds for each worker, so they are read side by side."""
-
-        def read(worker: int) -> None:
-            with contextlib.suppress(psutil.Error):
-                if uss := psutil.Process(self.pids[worker]).memory_full_info().uss:
-                    self.private_bytes[worker] = uss
-
+        read = self.read_memory_of
         threads = [threading.Thread(target=read, args=(n,)) for n in range(1, len(self.pids))]
         with contextlib.suppress(RuntimeError):  # No thread can start: it is only a statistic.
             for thread in threads:

@@ -13,12 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from shmloader._base import require_callable, require_int
 
+from .devices import require_device
+
 _NEED_A_MAP = {
     "max_worker_restarts": "the batches that a dead worker had read from an IterableDataset cannot "
     "be read again",
     "fetch_concurrency": "an IterableDataset has one iterator, which gives one sample at a time",
     "max_bad_samples": "an IterableDataset's samples have no index, and its iterator usually ends "
     "when it raises",
+    "prefetch_next_epoch": "starting an IterableDataset early would read samples that cannot be "
+    "put back if that epoch never comes",
 }
 
 
@@ -37,12 +41,42 @@ class BadOption(ValueError, AssertionError):
     """For a value that stock refuses with an AssertionError."""
 
 
+class AutomaticCount(int):
+    """What `num_workers="auto"` has chosen so far. A loader that is given one is automatic too."""
+
+    is_final: bool
+
+    def __new__(cls, count: int, is_final: bool = False) -> AutomaticCount:
+        self = super().__new__(cls, count)
+        self.is_final = is_final
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a checkpoint's settings it is a plain number. A pickled loader has its own note."""
+        return int, (int(self),)
+
+
+def first_count(num_workers: Any) -> Any:
+    if isinstance(num_workers, str) and num_workers != "auto":
+        raise TypeError(f'num_workers must be an int or "auto", not {num_workers!r}')
+    return AutomaticCount(2) if isinstance(num_workers, str) else num_workers
+
+
+def asked_to_persist(loader: DataLoader[Any]) -> bool:
+    """If only `prefetch_next_epoch` keeps the workers, each epoch draws as if they were new."""
+    return bool(vars(loader).get("persistent_workers"))
+
+
 class HasOptions:
     """Marks our loaders. Under `install()`, another's attributes are not our options."""
 
     # For loaders that were pickled before these existed.
     fetch_concurrency: int | None = None
     max_bad_samples: int = 0
+    prefetch_next_epoch: bool = False
+    device: Any = None
+    # A subclass may have a `device` of its own, which is not the option.
+    _has_device = False
 
 
 class Options(NamedTuple):
@@ -52,18 +86,32 @@ class Options(NamedTuple):
     max_worker_restarts: int = 0
     fetch_concurrency: int | None = None
     max_bad_samples: int = 0
+    prefetch_next_epoch: bool = False
+    device: torch.device | None = None
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> Options:
         if not isinstance(loader, HasOptions):
             return cls()
-        options = cls(*(getattr(loader, name) for name in cls._fields))
+        device = loader.device if loader._has_device else None
+        options = cls(*(getattr(loader, name) for name in cls._fields[:-1]))._replace(
+            device=None if device is None else require_device(device)
+        )
         require_int("initial_ring_bytes", options.initial_ring_bytes, least=1, optional=True)
         require_int("batch_seed", options.batch_seed, least=None, optional=True)
         require_int("max_worker_restarts", options.max_worker_restarts, least=0)
         require_callable("batch_param_fn", options.batch_param_fn)
         require_int("fetch_concurrency", options.fetch_concurrency, least=1, optional=True)
         require_int("max_bad_samples", options.max_bad_samples, least=0)
+        if not isinstance(options.prefetch_next_epoch, (bool, np.bool_)):
+            raise TypeError(
+                f"prefetch_next_epoch must be a bool, not {loader.prefetch_next_epoch!r}"
+            )
+        if options.prefetch_next_epoch and not loader.num_workers:
+            raise ValueError(
+                "prefetch_next_epoch needs num_workers > 0: without workers, nothing can load "
+                "while the loop is away"
+            )
         for name, reason in _NEED_A_MAP.items():
             if getattr(options, name) and isinstance(loader.dataset, IterableDataset):
                 raise ValueError(f"{name} needs a map-style dataset: {reason}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -13,17 +14,20 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from shmloader._base import torch_private
 from shmloader._pool import ProcessPool
 from shmloader._transport import BATCH, WorkerDiedError
 
-from .dispatcher import Dispatcher, Settings
+from .dispatcher import Dispatcher
 from .epoch_plan import EpochPlan, plan_epoch
 from .in_process_iterator import InProcessIterator
 from .iterator_base import LoaderIterator, raise_error
 from .lifetime import CLOSED, INTERRUPTED, Lifetime
-from .options import Options
+from .next_epoch import NextEpoch
+from .options import Options, asked_to_persist
+from .pool_interface import Settings
 from .resources import resources_of
-from .stages import Pin
+from .stages import Pin, ToDevice
 
 _MEASURE_EVERY_S = 1.0
 
@@ -32,40 +36,54 @@ class PoolIterator(LoaderIterator):
     """It draws seeds and pulls from the sampler exactly when stock's does."""
 
     def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
+        self._asked_at = perf_counter()
+        self._guesser: NextEpoch | None = None
         self._life = Lifetime(resources_of(loader).rings)
         resources_of(loader).lifetimes.add(self._life)
         self._life.exclusively(self._start_workers, loader, plan)
 
     def _start_workers(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
-        life, ring_bytes = self._life, int(Options.of(loader).initial_ring_bytes or 0)
+        life, options, tuner = self._life, Options.of(loader), resources_of(loader).tuner
         life.ending, life.asked = INTERRUPTED, None
         super().__init__(loader, plan.seed)
-        job, depth = (
-            self._job(self._after_sharding(loader.worker_init_fn)),
-            loader.prefetch_factor or 2,
-        )
+        self._started_with = _fixed_for_a_pool(loader)
+        tuner = tuner if tuner and tuner.is_elastic else None
+        count = self._num_workers = int(self._num_workers)
+        job = self._job(self._after_sharding(loader.worker_init_fn))
+        job = dataclasses.replace(job, num_workers=tuner.ceiling if tuner else count)
         context = loader.multiprocessing_context or torch.multiprocessing
+        to_device = ToDevice(options.device, from_workers=True) if options.device else None
         settings = Settings(
-            self._num_workers,
-            depth,
+            job.num_workers,
+            depth := loader.prefetch_factor or 2,
             loader.in_order,
             self._timeout,
             int(self._base_seed),
             self._is_iterable,
-            Pin(self._pin_memory_device) if self._pin_memory else None,
+            (to_device and to_device.pinning()) or self._stocks_pinning(),
+            to_device,
         )
-        life.pool = ProcessPool(
-            job, context, life.rings, ring_bytes, depth, loader.batch_size or 1024
-        )
+        ring_bytes, batch_size = int(options.initial_ring_bytes or 0), loader.batch_size or 1024
+        life.pool = ProcessPool(job, context, life.rings, ring_bytes, depth, batch_size)
         try:
-            life.pool.start(settings.base_seed)
-            life.dispatcher = Dispatcher(life.pool, settings)
+            life.pool.add(count, settings.base_seed)
+            if not options.prefetch_next_epoch:
+                self._guesser = None
+            elif self._guesser is None:
+                self._guesser = NextEpoch(loader)
+            life.dispatcher = Dispatcher(life.pool, settings, tuner, self._guesser)
             if life.asked:
                 raise CLOSED()
             self._begin_epoch(loader, plan, life.dispatcher, is_first=True)
         except BaseException:
             life.end(INTERRUPTED)
             raise
+
+    def _stocks_pinning(self) -> Pin | None:
+        if not self._pin_memory:
+            return None
+        pin = functools.partial(torch_private.pin, device_type=self._pin_memory_device)
+        return Pin(pin, torch.accelerator.current_device_index())
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         if self._life.pid == os.getpid():
@@ -76,10 +94,17 @@ class PoolIterator(LoaderIterator):
             PoolIterator.__init__(self, loader, plan_epoch(loader))
 
     def _next_epoch(self, loader: DataLoader[Any]) -> None:
-        life, plan = self._life, plan_epoch(loader)
-        if life.dispatcher is None or life.dispatcher.is_torn or life.asked:
+        life, guesser, self._asked_at = self._life, self._guesser, perf_counter()
+        resources_of(loader).tune(loader)
+        is_stale = self._started_with != _fixed_for_a_pool(loader)
+        if guesser and guesser.epoch_begins(loader) and not asked_to_persist(loader):
+            is_stale = not guesser.judge(False)  # Without the option, new workers would see it.
+        plan = plan_epoch(loader)
+        if life.dispatcher is None or life.dispatcher.is_torn or life.asked or is_stale:
             life.end(INTERRUPTED)
             return self._start_workers(loader, plan)
+        if guesser and not asked_to_persist(loader):
+            LoaderIterator.__init__(self, loader, plan.seed)
         self._begin_epoch(loader, plan, life.dispatcher, is_first=False)
 
     def _begin_epoch(
@@ -93,11 +118,14 @@ class PoolIterator(LoaderIterator):
         self._draw_again(loader, plan.seed)
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         owned, self._plan = resources_of(loader), plan
-        self._meter = owned.meter = owned.meter.following(plan.epoch, self._num_workers)
+        self._meter = owned.meter = owned.meter.following(plan.epoch, len(self._workers))
+        self._meter.began_at = self._asked_at
+        if self._guesser:
+            self._guesser.base_seed, self._guesser.rank = int(self._base_seed), self._rank
         self._meter.watch_caches(self._dataset)
         owned.rings.begin_epoch()
         failed = dispatcher.begin(plan, self._meter, None if is_first else self._shared_seed)
-        self._life.ending = None
+        self._life.ending, self._meter.start_s = None, perf_counter() - self._asked_at
         if failed is not None:
             raise_error(failed)  # Stock raises a sampler's first error from iter().
 
@@ -134,7 +162,7 @@ class PoolIterator(LoaderIterator):
         self._plan.finish()
         self._meter.finish()
         if self._persistent_workers:
-            return self._life.rings.rest(self._num_workers)
+            return self._life.rings.rest(len(self._workers))
         # The last chance to read their memory, but too slow for each of many short epochs.
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:
             dispatcher.measure()
@@ -154,3 +182,9 @@ class PoolIterator(LoaderIterator):
     def __del__(self) -> None:
         if (life := vars(self).get("_life")) and life.pool and not life.pool.stopped:
             life.end(StopIteration)
+
+
+def _fixed_for_a_pool(loader: DataLoader[Any]) -> tuple[Any, ...]:
+    """The options whose change needs new workers."""
+    options = Options.of(loader)
+    return options.prefetch_next_epoch, options.device, resources_of(loader).tuner

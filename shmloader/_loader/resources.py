@@ -14,6 +14,8 @@ from typing import Any
 from shmloader._transport import RingStore
 
 from .meter import Meter
+from .options import AutomaticCount, HasOptions
+from .tuner import Tuner
 
 
 @dataclass
@@ -30,9 +32,20 @@ class Resources:
         self.rings = RingStore()
         self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()
         self.meter = Meter()
-        self.epochs = (
-            EpochCounter()
-        )  # Of a loader of another class. Ours have theirs, and pickle it.
+        self.tuner: Tuner | None = None
+        # Of a loader of another class. Ours have theirs, and pickle it.
+        self.epochs = EpochCounter()
+
+    def tune(self, loader: Any) -> Tuner | None:
+        """Comes before an epoch. None unless the loader chooses its number of workers."""
+        if type(loader.num_workers) is not AutomaticCount or not issubclass(
+            type(loader), HasOptions
+        ):
+            self.tuner = None
+        else:
+            self.tuner = self.tuner or Tuner(loader)
+            self.tuner.epoch_begins(loader, self.meter)
+        return self.tuner
 
     def close(self) -> None:
         lifetimes = list(self.lifetimes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -31,6 +32,24 @@ class Schedule:
         # Seconds for a task: the less of the last two, so that one slow sample counts for nothing.
         self._pace = [0.0] * num_workers
         self._last_seconds = [0.0] * num_workers
+
+    @property
+    def active(self) -> int:
+        """How many workers get new tasks."""
+        return len(self._turns)
+
+    def make_room(self, num_workers: int) -> None:
+        """For workers that are added. They get no tasks until `use_only` includes them."""
+        while len(self.unanswered) < num_workers:
+            self.unanswered.append({})
+            self._held.append(0)
+            self._pace.append(0.0)
+            self._last_seconds.append(0.0)
+
+    def use_only(self, num_workers: int) -> None:
+        """New tasks go to the first so many workers."""
+        new = [worker for worker in range(num_workers) if worker not in self._turns]
+        self._turns = deque([*new, *(worker for worker in self._turns if worker < num_workers)])
 
     def choose_worker(self) -> int:
         """NO_WORKER if every worker has ended."""
@@ -91,6 +110,10 @@ class Schedule:
             self._held[task.worker] -= 1
         return task
 
+    def upcoming(self, count: int) -> list[Answer]:
+        """The answers that have come, among the next `count` to be delivered."""
+        return [task.answer for task in itertools.islice(self._queue, count) if task.answer]
+
     def retire(self, worker: int) -> None:
         """Drops the remaining tasks of a worker whose iterable dataset has ended."""
         self._turns.remove(worker)
@@ -100,7 +123,7 @@ class Schedule:
 
     def movable(self) -> Iterator[tuple[Task, int]]:
         """Pairs each idle worker with the oldest task that waits behind another."""
-        idlers = [worker for worker, tasks in enumerate(self.unanswered) if not tasks]
+        idlers = [worker for worker in sorted(self._turns) if not self.unanswered[worker]]
         for idle in sorted(idlers, key=self._pace.__getitem__):
             waiting = [list(tasks.values())[1] for tasks in self.unanswered if len(tasks) > 1]
             task = min(waiting, key=lambda task: task.id, default=None)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+import contextlib
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
 from shmloader._base import torch_private
 from shmloader._transport import BATCH, ERROR, Answer, Failure
+
+from . import devices
 
 
 class Stage(Protocol):
@@ -34,16 +38,58 @@ class Decode:
 class Pin:
     """The copy also gives the batch's spans back to the ring."""
 
-    def __init__(self, device_type: str | None) -> None:
-        self._device_type = device_type
-        self.device_index = torch.accelerator.current_device_index()
+    def __init__(self, pin: Callable[[Any], Any], device_index: int) -> None:
+        self._pin, self.device_index = pin, device_index
 
     def __call__(self, answer: Answer) -> None:
         if answer.kind == BATCH:
-            answer.value = torch_private.pin(answer.value, self._device_type)
+            answer.value = self._pin(answer.value)
 
     def where(self, answer: Answer) -> str:
         return f"in pin memory thread for device {self.device_index}"
+
+
+class ToDevice:
+    """The last stage, on the loop's thread. `start` may come some batches before `finish`."""
+
+    def __init__(self, device: torch.device, from_workers: bool) -> None:
+        self.can_run_ahead = devices.has_streams(device)
+        if self.can_run_ahead and device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+        self._device, self._from_workers = device, from_workers
+
+    def pinning(self) -> Pin | None:
+        return Pin(devices.pin_leaves, self._device.index) if self.can_run_ahead else None
+
+    def start(self, answer: Answer) -> None:
+        if answer.kind == BATCH and answer.transfer is None:
+            try:
+                # The modes of this `next()` must not reach a later batch.
+                with torch.inference_mode(False), torch_private.modes_set_aside():
+                    answer.value, answer.transfer = self._move(answer.value)
+            except Exception as error:
+                _fail(answer, error, f"while moving a batch to {self._device}")
+
+    def finish(self, answer: Answer) -> None:
+        if answer.transfer is not None:
+            answer.transfer.hand_over()
+
+    def at_once(self, batch: Any) -> Any:
+        batch, transfer = self._move(batch)
+        if transfer is not None:
+            transfer.hand_over()
+        return batch
+
+    def _move(self, batch: Any) -> tuple[Any, devices.Transfer | None]:
+        transfer = (
+            devices.Transfer(self._device, self._from_workers) if self.can_run_ahead else None
+        )
+        with transfer or contextlib.nullcontext():
+            return devices.move(batch, self._device, self._from_workers), transfer
+
+
+def _fail(answer: Answer, error: Exception, where: str) -> None:
+    answer.kind, answer.value = ERROR, Failure.capture(error, where).rebuild()
 
 
 def run_stages(stages: list[Stage], answer: Answer) -> Answer:
@@ -52,5 +98,5 @@ def run_stages(stages: list[Stage], answer: Answer) -> Answer:
         try:
             stage(answer)
         except Exception as error:
-            answer.kind, answer.value = ERROR, Failure.capture(error, stage.where(answer)).rebuild()
+            _fail(answer, error, stage.where(answer))
     return answer

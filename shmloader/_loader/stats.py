@@ -62,6 +62,10 @@ class Stats:
     restarts: int
     bad_samples: tuple[BadSample, ...] = ()
     cache: CacheStats | None = None
+    auto_workers: str | None = None
+    """With `num_workers="auto"`: the count that it has chosen, and why."""
+    batches_begun_early: int = 0
+    """With `prefetch_next_epoch`: how many were begun in the epoch before."""
 
     @property
     def verdict(self) -> str:
@@ -132,6 +136,10 @@ class Stats:
                 f"Slow: batch {slow.batch_index} took {slow.seconds * 1000:.1f} ms in worker "
                 f"{slow.worker}{indices}"
             )
+        if self.auto_workers:
+            lines.append(f'num_workers="auto" chose {self.auto_workers}.')
+        if self.batches_begun_early:
+            lines.append(f"{self.batches_begun_early} batches were begun in the epoch before.")
         if cache := self.cache:
             lines.append(
                 f"Cache: {cache.hit_rate:.0%} of {cache.hits + cache.misses} reads were hits. It "
@@ -155,7 +163,10 @@ def snapshot(owned: Resources) -> Stats:
         first_batch_s=meter.first_at - meter.began_at,
         elapsed_s=meter.last_at - meter.first_at,
         wait_s=meter.wait_s,
-        workers=tuple(WorkerStats(pid, n, a, b, c, d, uss) for pid, n, (a, b, c, d), uss in lanes),
+        workers=tuple(
+            WorkerStats(pid, n, t.fetch_s, t.collate_s, t.handoff_s, t.idle_s, uss)
+            for pid, n, t, uss in lanes
+        ),
         slowest=tuple(
             SlowBatch(batch_index, worker, seconds, _indices(task))
             for seconds, batch_index, worker, task in sorted(meter.slowest, reverse=True)
@@ -165,6 +176,8 @@ def snapshot(owned: Resources) -> Stats:
         restarts=meter.restarts,
         bad_samples=tuple(meter.bad_samples),
         cache=meter.cache(),
+        auto_workers=owned.tuner.summary() if owned.tuner else None,
+        batches_begun_early=meter.batches_begun_early,
     )
 
 

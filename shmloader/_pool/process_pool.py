@@ -23,6 +23,7 @@ from shmloader._transport import (
     FETCH,
     PROBE,
     REPLAY,
+    Clocks,
     Job,
     RingStore,
     Start,
@@ -61,14 +62,44 @@ class ProcessPool:
         self._stopping = threading.RLock()
         self.pid = os.getpid()
         self.workers: list[WorkerProcess] = []
+        self._retired: dict[WorkerProcess, float] = {}  # Until they exit; with when to kill them.
         self.is_stopping = self.stopped = False
         self.exiting = False
         self._kill_at = math.inf
         _stop_pools_at_exit(self.pid)
         _pools.add(self)
 
-    def start(self, base_seed: int) -> None:
-        self._start(range(self._job.num_workers), base_seed)
+    @property
+    def size(self) -> int:
+        return len(self.workers)
+
+    def processes(self) -> list[WorkerProcess]:
+        return [*self.workers, *self._retired]
+
+    def add(self, count: int, base_seed: int) -> None:
+        try:
+            self._start_in_first_modes(range(self.size, self.size + count), base_seed)
+        finally:
+            while self.workers and self.workers[-1].process is None:  # It could not start.
+                self.retire()
+
+    def has_started(self, worker_id: int) -> bool:
+        return self.workers[worker_id].port.started()
+
+    def retire(self) -> None:
+        with signals.interrupt_deferred():
+            self._retired[worker := self.workers.pop()] = time.monotonic() + worker_process.GRACE_S
+            self.answers.ports = [each.port for each in self.workers]
+            worker.port.request_stop()
+
+    def _reap(self) -> None:
+        for worker, kill_at in list(self._retired.items()):
+            if not worker.is_alive() or time.monotonic() > kill_at:
+                with signals.interrupt_deferred():
+                    worker_process.end_all([worker], grace_s=0)
+                    worker.close()
+                    self._rings.give_back(worker.ring, reusable=False)
+                    del self._retired[worker]
 
     def begin(self, worker_id: int, start: Start, replays: Iterable[bytes]) -> None:
         worker = self.workers[worker_id]
@@ -96,15 +127,18 @@ class ProcessPool:
     def cancel(self, task: Task) -> bool:
         return task.crashes is None and self.workers[task.worker].port.claim(task.ticket)
 
-    def usage(self, worker_id: int) -> tuple[int | None, tuple[float, ...]]:
+    def usage(self, worker_id: int) -> tuple[int | None, Clocks]:
         worker = self.workers[worker_id]
-        return worker.process.pid if worker.process else None, worker.times()
+        return worker.process.pid if worker.process else None, Clocks(*worker.times())
 
     def replace(self, worker_id: int, base_seed: int) -> None:
         with signals.interrupt_deferred():
             self._release(self.workers[worker_id])
         self._oom_kills = cgroups.oom_kills()
-        start = functools.partial(self._start, range(worker_id, worker_id + 1), base_seed)
+        self._start_in_first_modes(range(worker_id, worker_id + 1), base_seed)
+
+    def _start_in_first_modes(self, worker_ids: range, base_seed: int) -> None:
+        start = functools.partial(self._start, worker_ids, base_seed)
         if torch_private.thread_modes() == self._modes:
             return start()
         # A fork would carry the modes of this one `next()` into all of the worker's batches.
@@ -133,7 +167,7 @@ class ProcessPool:
                         worker.start(self._context, job, boot)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise OSError(error.errno, self._descriptor_advice()) from error
+                raise OSError(error.errno, _descriptor_advice(worker_ids.stop)) from error
             raise
 
     def _connect(self) -> WorkerProcess:
@@ -145,17 +179,8 @@ class ProcessPool:
             self._rings.give_back(ring, reusable=False)
             raise
 
-    def _descriptor_advice(self) -> str:
-        count = self._job.num_workers
-        needed = count * _DESCRIPTORS_PER_WORKER + _DESCRIPTORS_TO_START
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return (
-            f"Too many open files: shmloader needs {needed} free descriptors for {count} workers, "
-            f"and the limit is {limit} in all. Raise `ulimit -n`, close other files, or lower "
-            "num_workers."
-        )
-
     def find_dead(self, hung_up: bool) -> int | None:
+        self._reap()
         handles_sigterm = callable(signal.getsignal(signal.SIGTERM))
         for worker_id, worker in enumerate(self.workers):
             worker.port.ignore_sigterm(handles_sigterm)
@@ -215,17 +240,27 @@ class ProcessPool:
             self.stopped = True
             try:
                 self.ask_to_stop()
-                killed = worker_process.end_all(self.workers, self._kill_at - time.monotonic())
+                killed = worker_process.end_all(self.processes(), self._kill_at - time.monotonic())
             finally:
-                for worker in reversed(self.workers):
+                for worker in reversed(self.processes()):
                     self._release(worker)
-                self._rings.rest(len(self.workers))
+                self._rings.rest(max(self.size, 1))
         if not self.exiting:
             worker_process.warn_of_killing(killed)
 
     def _release(self, worker: WorkerProcess) -> None:
         if not worker.closed:
             self._rings.give_back(worker.ring, reusable=worker.close())
+
+
+def _descriptor_advice(count: int) -> str:
+    needed = count * _DESCRIPTORS_PER_WORKER + _DESCRIPTORS_TO_START
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        f"Too many open files: shmloader needs {needed} free descriptors for {count} workers, "
+        f"and the limit is {limit} in all. Raise `ulimit -n`, close other files, or lower "
+        "num_workers."
+    )
 
 
 def _on_new_thread(function: Callable[[], None]) -> None:
@@ -255,7 +290,7 @@ def _stop_all() -> None:
     for pool in pools:
         pool.exiting = pool.is_stopping = True
     worker_process.end_all(
-        [w for pool in pools for w in pool.workers], worker_process.SHORT_GRACE_S
+        [w for pool in pools for w in pool.processes()], worker_process.SHORT_GRACE_S
     )
     for pool in pools:
         pool.stop()
@@ -263,7 +298,7 @@ def _stop_all() -> None:
 
 def _forget_parents_pools() -> None:
     for pool in _pools:
-        for worker in pool.workers:
+        for worker in pool.processes():
             worker.disown()
     _pools.clear()
 

@@ -59,6 +59,7 @@ class Worker:
         self._init_failure: Failure | None = None
         self._epoch_failure: Failure | None = None
         self._indices: Any = None  # Of the batch in hand.
+        self._before_guess: tuple[Any, ...] = ()
         self._ended = False
         self._warned = False
         self._is_iterable = job.is_iterable
@@ -140,6 +141,9 @@ class Worker:
             seeding.seed_datapipe(self._job.dataset, start.shared_seed)
             if self._runner and self._runner.managed:
                 self._runner.managed.close(wait=True)
+            if start.rewinds and self._before_guess:
+                seeding.set_global_states(*self._before_guess)
+            self._before_guess = seeding.global_states() if start.is_guess else ()
             self._host.is_concurrent = bool(start.concurrency)
             self._runner = BatchRunner(self._job, start, self._host)
             if start.concurrency:

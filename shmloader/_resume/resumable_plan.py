@@ -54,7 +54,7 @@ class ResumablePlan(EpochPlan):
         self._place = record, snapshots + [None] * (self._lanes - len(snapshots))
         self._snapshot_every = snapshot_every
         self._on_open = on_open
-        self._to_load = [loaded_state is not None] * self._lanes
+        self._to_load = set(range(self._lanes)) if loaded_state is not None else set()
         # Until the loop takes something from this epoch, another iter() starts from the same state.
         self.unused_state = loaded_state
         self.finished = False
@@ -99,11 +99,13 @@ class ResumablePlan(EpochPlan):
 
     def start(self, lane: int) -> Start:
         # A worker that lives on has its state already. One that is replaced does not.
-        snapshot = self.snapshots[lane] if self._to_load[lane] else None
-        self._to_load[lane] = True
+        snapshot = self.snapshots[lane] if lane in self._to_load and lane < self._lanes else None
+        self._to_load.add(lane)
         return super().start(lane)._replace(snapshot_every=self._snapshot_every, snapshot=snapshot)
 
     def replays(self, lane: int) -> Iterator[tuple[int, Any, Any]]:
+        if not self._is_iterable:
+            return
         record, _ = self._place
         for count in range(record["covered"][lane], record["counts"][lane]):
             batch_index = count * self._lanes + lane

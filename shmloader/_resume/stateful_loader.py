@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from shmloader._base import require_int
 from shmloader._fetch import dataset_state
-from shmloader._loader import DataLoader, next_epoch
+from shmloader._loader import DataLoader, next_epoch, options
 
 from . import state_format
 from .resumable_plan import Record, ResumablePlan, Snapshots, count_delivered, new_record
@@ -49,6 +49,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         max_worker_restarts: int = 0,
         fetch_concurrency: int | None = None,
         max_bad_samples: int = 0,
+        prefetch_next_epoch: bool = False,
+        device: torch.device | str | int | None = None,
         **kwargs: Any,
     ) -> None:
         require_int("snapshot_every_n_steps", snapshot_every_n_steps, 0, optional=True)
@@ -61,9 +63,20 @@ class StatefulDataLoader(DataLoader[_T_co]):
             max_worker_restarts=max_worker_restarts,
             fetch_concurrency=fetch_concurrency,
             max_bad_samples=max_bad_samples,
+            prefetch_next_epoch=prefetch_next_epoch,
+            device=device,
             **kwargs,
         )
         self.snapshot_every_n_steps = snapshot_every_n_steps
+        self._require_exact_dataset_state()
+
+    def _require_exact_dataset_state(self) -> None:
+        for name in ("fetch_concurrency", "prefetch_next_epoch"):
+            if getattr(self, name) and dataset_state.is_stateful(self.dataset):
+                raise ValueError(
+                    f"StatefulDataLoader cannot save a dataset's state_dict with {name}: samples "
+                    "that load ahead would have changed it, and a resume would be inexact."
+                )
 
     def __iter__(self) -> Any:
         with self._saving(self._content()):
@@ -72,11 +85,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             return super().__iter__()
 
     def _plan_epoch(self) -> ResumablePlan:
-        if self.fetch_concurrency and dataset_state.is_stateful(self.dataset):
-            raise ValueError(
-                "StatefulDataLoader cannot save a dataset's state_dict with fetch_concurrency: "
-                "samples that load ahead would have changed it, and a resume would be inexact."
-            )
+        self._require_exact_dataset_state()
         epoch = next_epoch(self)
         if (record := self._loaded and self._loaded["pass"]) and epoch > record["epoch"]:
             _warn_if_unfinished(self, record, epoch)
@@ -143,6 +152,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         with self._saving(state):
             self._take_up(state)
             self._epochs.given = state["given_epoch"]
+            if self._is_automatic() and _has_places_for_workers(state):
+                self.num_workers = options.AutomaticCount(max(state["num_workers"], 1), True)
             Samplers(self).set_epochs(state["sampler_epochs"])
 
     def _take_up(self, state: dict[str, Any]) -> None:
@@ -198,15 +209,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
                     f"This state is from another loader: its {name} was {saved}, and this "
                     f"loader's is {now[name]}."
                 )
-        began = state["pass"] is not None and any(state["pass"]["counts"])
-        if max(state["num_workers"], 1) != max(self.num_workers, 1) and (
-            began or any(state["snapshots"])
-        ):
+        is_resized = max(state["num_workers"], 1) != max(self.num_workers, 1)
+        if is_resized and _has_places_for_workers(state) and not self._is_automatic():
             raise ValueError(
                 f"This state holds a place for each of {state['num_workers']} workers, and this "
                 f"loader has num_workers={self.num_workers}. Only a map-style dataset without a "
                 "state of its own can resume on another number."
             )
+
+    def _is_automatic(self) -> bool:
+        return type(self.num_workers) is options.AutomaticCount
 
     def _seeding_generator(self) -> torch.Generator:
         """Each epoch draws one number from it, and takes all its randomness from that."""
@@ -228,6 +240,10 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_latest": None}
+
+
+def _has_places_for_workers(state: dict[str, Any]) -> bool:
+    return any(state["snapshots"]) or (state["pass"] is not None and any(state["pass"]["counts"]))
 
 
 def _length(loader: DataLoader[Any]) -> float:

@@ -50,6 +50,20 @@ class Start(NamedTuple):
     shared_seed: int | None = None  # For DataPipes, from the second epoch on.
     concurrency: int = 0  # How many samples it loads at once; 0 for no threads at all.
     skips_bad_samples: bool = False
+    is_guess: bool = False  # The worker remembers its random streams as they are now,
+    rewinds: bool = False  # and goes back to them, because that guess was wrong.
+
+
+class Clocks(NamedTuple):
+    """Where a worker's time has gone."""
+
+    fetch_s: float = 0.0
+    collate_s: float = 0.0
+    handoff_s: float = 0.0
+    idle_s: float = 0.0
+    cpu_s: float = 0.0  # Of the first three, and on any of its threads.
+    blocked_s: float = 0.0  # Of the first three: waiting for storage or a lock, but not for a core.
+    answers: float = 0.0
 
 
 @dataclass(slots=True)
@@ -65,6 +79,7 @@ class Answer:
     value: Any = None  # The batch, or the exception to raise.
     snapshot: dict[str, Any] | None = None
     bad: Sequence[tuple[Any, Any]] = ()  # The index and the Failure of each sample left out.
+    transfer: Any = None  # While `value` is on its way to a device.
 
 
 @dataclass(slots=True)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from shmloader import DataLoader, WorkerDiedError
 from shmloader._base import native
-from shmloader._loader.dispatcher import Dispatcher, Settings
+from shmloader._loader.dispatcher import Dispatcher
 from shmloader._loader.epoch_plan import EpochPlan
 from shmloader._loader.meter import Meter
-from shmloader._transport import BATCH, Answer
+from shmloader._loader.pool_interface import Settings
+from shmloader._transport import BATCH, Answer, Clocks
 
 
 class SimulatedPool:
@@ -23,6 +24,10 @@ class SimulatedPool:
     def __init__(self, workers, rng, deaths=0):
         self.answers, self.rng, self.deaths, self.dead = self, rng, deaths, None
         self.queues = [[] for _ in range(workers)]
+
+    @property
+    def size(self):
+        return len(self.queues)
 
     def begin(self, worker_id, start, replays):
         assert start.lane == worker_id
@@ -58,7 +63,7 @@ class SimulatedPool:
         return in_hand
 
     def usage(self, worker_id):
-        return worker_id, (0.0,) * 4
+        return worker_id, Clocks()
 
 
 def begin(dispatcher, workers, indices, **options):

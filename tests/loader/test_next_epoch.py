@@ -1,0 +1,302 @@
+"""prefetch_next_epoch. The oracle is the same program without it, or stock's."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler, Sampler, WeightedRandomSampler
+
+from shmloader import DataLoader, StatefulDataLoader, WorkerDiedError, check, get_batch_info
+from support.compare import assert_same, random_streams, seed_everything
+from support.datasets import Computed, Counting, Sharded, draws, filled, identity
+from support.processes import eventually, pids_of, run, script
+
+EARLY = {"num_workers": 2, "prefetch_next_epoch": True}
+MODULES_GENERATOR = np.random.default_rng()
+
+
+class Scaled:
+    def __init__(self):
+        self.scale, self.offset = 1, torch.zeros(()).share_memory_()
+        self.level, self.order = multiprocessing.Value("i", 0), list(range(14))
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        info = get_batch_info()
+        shared = float(self.offset) + self.level.value
+        return *draws(index), self.scale, shared, info.epoch, info.batch_index, info.param or 0
+
+    def shuffle(self):
+        random.shuffle(self.order)
+
+
+class AdvancesItself(Sampler):
+    def __init__(self):
+        self.epoch, self.rng = 0, np.random.default_rng(0)
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.roll(self.rng.permutation(14), self.epoch).tolist())
+
+
+class UsesGlobals:
+    def __iter__(self):
+        return iter(MODULES_GENERATOR.permutation(np.random.permutation(14)).tolist())
+
+
+class ShufflesTheDataset:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        self.dataset.shuffle()
+        yield from self.dataset.order
+
+
+ORDERS = {
+    "sequential": lambda data: {},
+    "shuffled": lambda data: {"shuffle": True},
+    "own generator": lambda data: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
+    "weighted": lambda data: {"sampler": WeightedRandomSampler([1.0] * 14, 14)},
+    "distributed": lambda data: {"sampler": DistributedSampler(data, 2, 1)},
+    "advances itself": lambda data: {"sampler": AdvancesItself()},
+    "uses globals": lambda data: {"sampler": UsesGlobals()},
+    "a list": lambda data: {"sampler": list(range(14))},
+    "shuffles the dataset": lambda data: {"sampler": ShufflesTheDataset(data)},
+}
+STEPS = {
+    "nothing": lambda loader, epoch: None,
+    "set_epoch": lambda loader, epoch: loader.set_epoch(epoch),
+    "jump": lambda loader, epoch: loader.set_epoch(7 * epoch),
+    "draw": lambda loader, epoch: torch.rand(epoch + 1),
+    "seed": lambda loader, epoch: seed_everything(epoch),
+    "attribute": lambda loader, epoch: setattr(loader.dataset, "scale", epoch),
+    "shared tensor": lambda loader, epoch: loader.dataset.offset.add_(1),
+    "shared value": lambda loader, epoch: setattr(loader.dataset.level, "value", epoch),
+    "reverse": lambda loader, epoch: getattr(loader.sampler, "reverse", int)(),
+    "close": lambda loader, epoch: loader.close(),
+    "load": lambda loader, epoch: (
+        hasattr(loader, "state_dict") and loader.load_state_dict(loader.state_dict())
+    ),
+}
+
+
+def play(cls, order, program, has_param=False, **options):
+    seed_everything(0)
+    MODULES_GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    data, calls, got = Scaled(), itertools.count(), []
+    if has_param:
+        options["batch_param_fn"] = lambda rng: next(calls) + rng.random()
+    with cls(data, 2, **ORDERS[order](data), num_workers=2, **options) as loader:
+        for epoch, (step, limit) in enumerate(program):
+            STEPS[step](loader, epoch)
+            got.append(list(itertools.islice(loader, limit)))
+            got.append(random_streams() if limit is None else None)
+    return got
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=40)
+@given(
+    st.sampled_from([DataLoader, StatefulDataLoader]),
+    st.sampled_from(list(ORDERS)),
+    st.lists(
+        st.tuples(st.sampled_from(list(STEPS)), st.sampled_from([None, None, 2, 5, 7])),
+        min_size=3,
+        max_size=4,
+    ),
+    st.booleans(),
+    st.booleans(),
+)
+def test_with_a_batch_seed_nothing_differs(cls, order, program, has_param, persistent):
+    options = {"batch_seed": 1, "persistent_workers": persistent, "has_param": has_param}
+    want = play(cls, order, program, **options)
+    assert_same(play(cls, order, program, **options, prefetch_next_epoch=True), want)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("step", ["nothing", "draw", "seed"])
+def test_without_one_the_streams_are_those_of_stocks_persistent_workers(step):
+    def epochs(cls, **options):
+        seed_everything(0)
+        loader = cls(
+            Computed(14, draws), 2, True, num_workers=2, persistent_workers=True, **options
+        )
+        return [(STEPS[step](loader, epoch), list(loader))[1] for epoch in range(4)]
+
+    assert_same(epochs(DataLoader, prefetch_next_epoch=True), epochs(torch.utils.data.DataLoader))
+
+
+@pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("order", list(ORDERS)[:-1])
+def test_the_guess_is_right_once_it_has_seen_the_programs_habits(cls, order):
+    data, begun = Scaled(), []
+    validation = DataLoader(range(4), **EARLY)
+    with cls(data, 2, **ORDERS[order](data), **EARLY) as loader, validation:
+        for epoch in range(4):
+            getattr(loader.sampler, "set_epoch", int)(epoch)
+            for _ in loader:
+                torch.nn.functional.dropout(torch.ones(4))
+            assert [int(batch) for batch in validation] == [0, 1, 2, 3]
+            begun.append(
+                (loader.stats().batches_begun_early, validation.stats().batches_begun_early)
+            )
+    assert begun[0] == (0, 0)
+    assert begun[2:] == [(4, 4), (4, 4)]
+
+
+def counted(loads):
+    def load(index):
+        with loads.get_lock():
+            loads.value += 1
+        return filled(index)
+
+    return load
+
+
+def test_the_same_workers_load_ahead_no_more_than_the_usual_prefetch_and_nothing_twice():
+    loads, pids = multiprocessing.Value("i", 0), set()
+    with DataLoader(Computed(20, counted(loads)), 2, True, **EARLY) as loader:
+        assert loader.persistent_workers is True
+        for epoch in range(3):
+            batches = iter(loader)
+            pids.update(pids_of(batches))
+            for number, _ in enumerate(batches, 1):
+                assert loads.value <= 20 * epoch + 2 * (number + 4)
+            assert eventually(lambda epoch=epoch: loads.value == 20 * (epoch + 1) + 8)
+    assert len(pids) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"fetch_concurrency": 2}, {"in_order": False}])
+@pytest.mark.parametrize("fault", ["raises", "crashes"])
+def test_a_fault_in_work_that_is_thrown_away_is_never_raised(fault, options):
+    def load(index):
+        if get_batch_info().epoch == 1:
+            os.kill(os.getpid(), signal.SIGKILL) if fault == "crashes" else 1 / 0
+        return index
+
+    with (
+        warnings.catch_warnings(),
+        DataLoader(Computed(9, load), None, **EARLY, **options) as loader,
+    ):
+        warnings.simplefilter("error", RuntimeWarning)
+        for epoch in (0, 5, 0):
+            loader.set_epoch(epoch)
+            assert sorted(loader) == list(range(9))
+        loader.set_epoch(1)
+        with pytest.raises(WorkerDiedError if fault == "crashes" else ZeroDivisionError):
+            list(loader)
+
+
+def test_an_error_in_work_that_is_used_comes_at_its_place():
+    dataset = Computed(6, lambda index: 1 // (get_batch_info().epoch * index != 1))
+    with DataLoader(dataset, None, **EARLY) as loader:
+        assert len(list(loader)) == 6
+        batches = iter(loader)
+        next(batches)
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert (len(list(batches)), loader.stats().batches_begun_early) == (4, 4)
+
+
+def test_it_says_why_it_gains_nothing():
+    with DataLoader(range(8), shuffle=True, **EARLY) as loader:
+        with pytest.warns(UserWarning, match="give the loader its own") as caught:
+            for epoch in range(6):
+                torch.manual_seed(epoch)
+                list(loader)
+        assert sum("gains nothing" in str(each.message) for each in caught) == 1
+    loader = DataLoader(Scaled(), 7, **EARLY)
+    with loader, pytest.warns(UserWarning, match="dataset.scale had changed"):
+        for loader.dataset.scale in range(5):
+            assert {int(batch[4][0]) for batch in loader} == {loader.dataset.scale}
+    loader = DataLoader(range(4), None, sampler=(index for index in range(4)), **EARLY)
+    with loader, pytest.warns(UserWarning, match="cannot work out the next order"):
+        assert list(loader) == [0, 1, 2, 3]
+
+
+def test_guessing_a_shuffle_rewinds_no_generator_under_another_thread():
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.is_set():
+            drawn.append(int(torch.randint(2**62, ())))
+
+    with DataLoader(range(50_000), 12_500, True, **EARLY) as loader, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        list(loader)
+        (thread := threading.Thread(target=draw)).start()
+        for _ in range(5):
+            list(loader)
+        done.set()
+        thread.join()
+    assert len(set(drawn)) == len(drawn) > 0
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_other_start_methods(method):
+    dataset = torch.utils.data.TensorDataset(torch.arange(12))
+    with DataLoader(dataset, 2, True, **EARLY, multiprocessing_context=method) as loader:
+        for _ in range(3):
+            assert sorted(torch.cat([batch for (batch,) in loader]).tolist()) == list(range(12))
+        assert loader.stats().batches_begun_early == 4
+
+
+def test_a_state_saved_while_it_works_ahead_resumes_exactly():
+    def make(**options):
+        torch.manual_seed(0)
+        return StatefulDataLoader(Computed(12, draws), 2, True, batch_seed=0, **options)
+
+    plain = make()
+    want = [list(plain) for _ in range(3)]
+    with make(**EARLY) as first, make(**EARLY) as second:
+        list(first)
+        assert_same(list(itertools.islice(first, 5)), want[1][:5])
+        second.load_state_dict(first.state_dict())
+        assert_same([list(second), list(second)], [want[1][5:], want[2]])
+
+
+def test_exit_does_not_wait_for_the_next_epoch(tmp_path):
+    source = """
+        def load(index):
+            time.sleep(1000 * shmloader.get_batch_info().epoch)
+            return index
+        loader = DataLoader(Computed(8, load), num_workers=2, prefetch_next_epoch=True)
+        print(len(list(loader)))
+    """
+    result = run(script(tmp_path, source))
+    assert (result.stdout, result.stderr) == ("8\n", "")
+
+
+def test_check_is_not_disturbed():
+    assert check(DataLoader(range(8), 2, **EARLY)).ok
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DataLoader(range(4), prefetch_next_epoch=True), "needs num_workers > 0"),
+        (lambda: DataLoader(Sharded(4, identity), **EARLY), "cannot be put back"),
+        (lambda: DataLoader(range(4), num_workers=1, prefetch_next_epoch="yes"), "must be a bool"),
+        (lambda: StatefulDataLoader(Remembers(4, identity), **EARLY), "would be inexact"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()
+
+
+class Remembers(Computed):
+    place = 0
+    state_dict, load_state_dict = Counting.state_dict, Counting.load_state_dict
