@@ -6,7 +6,7 @@ CPP := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 WARNINGS := -Wall -Wextra -Wshadow -Werror
 BENCH := $(BIN)/python -m pytest -q bench --benchmark-quiet --timeout 3600
 
-.PHONY: build demo test test-native test-integrations test-torch lint soak bench bench-peers wheel
+.PHONY: build demo test test-long test-native test-integrations test-torch lint soak bench bench-peers wheel
 .DELETE_ON_ERROR:
 
 build: $(EXTENSION)
@@ -15,7 +15,10 @@ demo: build
 	PYTHONPATH=. $(BIN)/python examples/demo.py
 
 test: build
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 -m "not long and not packaging" $(ARGS)
+
+test-long: build
+	$(BIN)/python -m pytest -q -n 2 -m "long or packaging" $(ARGS)
 
 test-native: build/stress-address build/stress-thread
 	build/stress-address
@@ -31,7 +34,7 @@ test-torch: test-torch-2.11.0 test-torch-2.14.1
 test-torch-%: wheel
 	$(call environment,build/torch-$*,torch==$* --group runtime --group test)
 	build/torch-$*/bin/pip install -q --force-reinstall --no-deps dist/*.whl
-	build/torch-$*/bin/pytest -q -m "not packaging" $(ARGS)
+	build/torch-$*/bin/pytest -q -n 2 -m "not long and not packaging" $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -73,8 +73,7 @@ def test_auto(name: str, photos: Any, compare: Compare) -> None:
         """An epoch after the first."""
         indices = [*itertools.islice(order, most_batches and most_batches * size)]
         loader = OURS(dataset, size, sampler=indices, num_workers=workers)
-        if workers == "auto":
-            epoch(loader, sleeping(step_s))
+        epoch(loader, sleeping(step_s))
         times: list[float] = []
         while sum(times) < measure.LEAST_WINDOW_S:
             times.append(epoch(loader, sleeping(step_s))[1])

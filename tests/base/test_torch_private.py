@@ -112,3 +112,30 @@ def test_a_storage_can_be_moved():
     del target
     assert tensor.data_ptr() == address
     assert tensor.tolist() == array.tolist() == [0, 1, 2, 3]
+
+
+def test_writes_in_place_are_counted():
+    tensor = torch.ones(1)
+    before = torch_private.writes_to(tensor)
+    tensor[:].add_(1)
+    assert torch_private.writes_to(tensor) > before
+    with torch.inference_mode():
+        assert torch_private.writes_to(torch.ones(1)) == 0
+
+
+def test_a_plain_move_is_told_from_a_conversion():
+    assert torch_private.plain_move(("meta",), {"non_blocking": True}) == torch.device("meta")
+    for more in ({"dtype": torch.half}, {"copy": True}, {"memory_format": torch.channels_last}):
+        assert torch_private.plain_move(("meta",), more) is None
+
+
+def test_tensors_are_found_in_arguments():
+    tensor = torch.ones(1)
+    assert torch_private.tensors_in(((1, [tensor]), {"out": tensor})) == [tensor, tensor]
+
+
+def test_modes_are_set_aside():
+    with torch.device("meta"):
+        with torch_private.modes_set_aside():
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta

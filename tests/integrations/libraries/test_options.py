@@ -1,0 +1,76 @@
+"""`prefetch_next_epoch`, `num_workers="auto"` and `device`, through other libraries."""
+
+import accelerate
+import pytest
+import torch
+from torch_geometric.data import Batch, Data
+from transformers import BatchEncoding
+
+from shmloader import DataLoader, StatefulDataLoader
+from support.compare import assert_same, seed_everything
+from support.datasets import Computed, draws
+from support.processes import run, script
+
+OPTIONS = {"num_workers": "auto", "prefetch_next_epoch": True, "device": "cpu"}
+
+
+@pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("seedable", [False, True])
+def test_accelerate_keeps_them_and_they_change_no_batch(cls, seedable):
+    def epochs(**options):
+        seed_everything(0)
+        config = accelerate.DataLoaderConfiguration(use_seedable_sampler=seedable)
+        loader = cls(Computed(24, draws), 2, shuffle=True, batch_seed=1, **options)
+        prepared = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
+        batches, stats = [list(prepared) for _ in range(4)], prepared.stats()
+        prepared.close()
+        accelerate.state.AcceleratorState._reset_state(True)
+        return batches, stats
+
+    got, stats = epochs(**OPTIONS)
+    assert_same(got, epochs(num_workers=2)[0])
+    assert stats.auto_workers and stats.batches_begun_early
+
+
+def test_lightning_keeps_them_when_it_injects_a_sampler(tmp_path):
+    source = f"""
+        import lightning
+        class Model(lightning.LightningModule):
+            def training_step(self, batch, _):
+                order = list(self.trainer.train_dataloader.sampler)
+                assert batch.tolist() == order[2 * _ : 2 * _ + 2]
+            def validation_step(self, batch, _):
+                assert batch.is_meta
+            def transfer_batch_to_device(self, batch, *_):
+                return batch
+            def on_train_end(self):
+                for loader in self.trainer.train_dataloader, self.trainer.val_dataloaders:
+                    stats = loader.stats()
+                    assert stats.auto_workers and stats.batches_begun_early, stats
+                    self.print("kept")
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        model = Model()
+        model.unused, model.automatic_optimization = torch.nn.Linear(1, 1), False
+        train = DataLoader(range(24), 2, shuffle=True, **{OPTIONS})
+        validation = DataLoader(range(12), 2, **{OPTIONS | {"device": "meta"}})
+        lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=4, logger=False,
+            enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=False,
+        ).fit(model, train, validation)
+    """
+    assert run(script(tmp_path, source)).stdout.split() == ["kept"] * 2
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_objects_move_themselves(workers):
+    def collate(graphs):
+        return Batch.from_data_list(graphs), BatchEncoding({"ids": torch.ones(len(graphs), 3)})
+
+    graphs = [Data(torch.rand(5, 2), torch.randint(5, (2, 4))) for _ in range(4)]
+    loader = DataLoader(graphs, 2, num_workers=workers, collate_fn=collate, device="meta")
+    for batch, encoding in loader:
+        assert isinstance(batch, Batch) and type(encoding) is BatchEncoding
+        assert batch.x.is_meta and batch.edge_index.is_meta and encoding.ids.is_meta
+        assert (batch.num_graphs, batch.x.shape) == (2, (10, 2))
+    assert all(graph.x.is_cpu for graph in graphs)
