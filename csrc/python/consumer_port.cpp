@@ -128,8 +128,9 @@ class ConsumerPort {
     std::string message = link()->receive().value();
     const MessageHeader header = header_of(message);
     const py::Ref parcel = py::Class<Parcel>::create(std::move(message), *ring_, attachment_);
-    return py::Ref(Py_BuildValue("LLOdL", header.kind, header.id, parcel.get(), header.busy_s,
-                                 py::Class<Parcel>::of(parcel.get()).payload_bytes()));
+    return py::Ref(Py_BuildValue("LLOdLO", header.kind, header.id, parcel.get(), header.busy_s,
+                                 py::Class<Parcel>::of(parcel.get()).payload_bytes(),
+                                 py::bytes(bytes_of(header.timing)).get()));
   }
 
   py::Ref claim(PyObject* arguments) {

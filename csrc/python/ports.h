@@ -6,12 +6,18 @@
 
 namespace shmloader {
 
+// When a worker began a result, by Python's `perf_counter`, and how long its first steps took.
+struct Timing {
+  double began_at, fetch_s, collate_s;
+};
+
 // Starts every task and result. `kind` and `id` mean nothing to the C++.
 struct MessageHeader {
   long long kind, id;
   long long ticket;  // Of a task that either side may claim; otherwise negative.
   Span stashed;      // Where in the ring a task's body is, unless it follows.
   double busy_s;     // What a result cost its worker.
+  Timing timing;
 };
 
 inline MessageHeader header_of(const std::string& message) {

@@ -57,8 +57,9 @@ class WorkerPort {
   py::Ref publish(PyObject* arguments) {
     MessageHeader header{};
     PyObject* collector;
-    double fetch_s, collate_s;
-    py::parse(arguments, "LLOdd", &header.kind, &header.id, &collector, &fetch_s, &collate_s);
+    auto& [began_at, fetch_s, collate_s] = header.timing;
+    py::parse(arguments, "LLOddd", &header.kind, &header.id, &collector, &began_at, &fetch_s,
+              &collate_s);
     if (!is_worker()) return py::boolean(false);
     const objects::Packed packed = objects::pack_into_ring(collector, *worker_ring());
     header.busy_s = monotonic_seconds() - busy_since_;

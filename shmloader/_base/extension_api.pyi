@@ -76,8 +76,8 @@ class ConsumerPort:
         """The descriptor that the worker needs. The caller closes it."""
     def send(self, kind: int, id: int, ticket: int, body: bytes, /) -> None:
         """Never blocks. Tickets count from 0; a task with -1 cannot be claimed."""
-    def receive(self) -> tuple[int, int, Parcel, float, int]:
-        """The next result's kind, id, contents, seconds in the worker and bytes."""
+    def receive(self) -> tuple[int, int, Parcel, float, int, bytes]:
+        """The next result's kind, id, contents, seconds in the worker, bytes and timing."""
     def claim(self, ticket: int, /) -> bool:
         """Takes back the task that the worker would start next, if this is its ticket."""
     def started(self) -> bool: ...
@@ -108,7 +108,7 @@ class WorkerPort:
     def handle_signal(self, number: int, /) -> None:
         """Installs the worker's handler for SIGINT or SIGTERM."""
     def publish(
-        self, kind: int, id: int, value: Collector, fetch: float, collate: float, /
+        self, kind: int, id: int, value: Collector, began_at: float, fetch: float, collate: float, /
     ) -> bool:
         """Sends a result, and returns whether it did not fit into the ring."""
 

@@ -182,10 +182,12 @@ class Worker:
         try:
             encoded = codec.encode(value)
             del value  # A leaf that nothing else refers to is sent without a copy.
-            overflowed = self._port.publish(kind, task_id, encoded, fetch_s, collate_s)
+            overflowed = self._port.publish(kind, task_id, encoded, started, fetch_s, collate_s)
         except Exception as error:
             failure = Failure.capture(error, self._where, self._explain_sending())
-            overflowed = self._port.publish(ERROR, task_id, codec.encode(failure), 0.0, 0.0)
+            overflowed = self._port.publish(
+                ERROR, task_id, codec.encode(failure), started, 0.0, 0.0
+            )
         if overflowed and not self._warned:
             self._warned = True
             with contextlib.suppress(Warning):  # A filter that raises must not end the worker.

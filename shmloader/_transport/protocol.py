@@ -75,6 +75,7 @@ class Answer:
     parcel: Any = None
     seconds: float = 0.0
     nbytes: int = 0
+    timing: bytes = b""  # Three doubles: when its worker began it, and its fetch_s and collate_s.
     worker: int = -1
     value: Any = None  # The batch, or the exception to raise.
     snapshot: dict[str, Any] | None = None

@@ -1,3 +1,4 @@
+import gc
 import inspect
 import sys
 
@@ -10,7 +11,7 @@ from support.datasets import Computed, Sharded, filled, identity, is_filled
 from support.processes import descriptors, is_running, pids_of, run, shared_file_bytes
 
 EXTRAS = {"initial_ring_bytes", "batch_seed", "batch_param_fn", "max_worker_restarts"}
-EXTRAS |= {"fetch_concurrency", "max_bad_samples"}
+EXTRAS |= {"fetch_concurrency", "max_bad_samples", "prefetch_next_epoch", "device"}
 
 
 def public(names):
@@ -76,6 +77,7 @@ def test_options_that_need_indices_are_refused_for_a_stream(name):
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_close_frees_everything_and_iterating_restarts(persistent, transport):
+    gc.collect()  # Or an earlier test's loader may close its descriptors meanwhile.
     before = descriptors()
     with DataLoader(
         Computed(40, filled), 2, num_workers=2, persistent_workers=persistent
