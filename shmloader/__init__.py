@@ -7,7 +7,7 @@ from ._aliases import publish as _publish
 from ._datasets import CachedDataset, SharedList
 from ._diagnostics import check
 from ._fetch import get_batch_info, numpy_collate
-from ._integrations import install, to_tf_dataset, uninstall
+from ._integrations import install, stats, to_tf_dataset, uninstall
 from ._loader import DataLoader
 from ._resume import StatefulDataLoader
 from ._transport import WorkerDiedError
@@ -22,6 +22,7 @@ __all__ = [
     "get_batch_info",
     "install",
     "numpy_collate",
+    "stats",
     "to_tf_dataset",
     "uninstall",
 ]

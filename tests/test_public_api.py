@@ -36,6 +36,7 @@ SIGNATURES = {
     "get_batch_info": "()",
     "install": "()",
     "numpy_collate": "(samples)",
+    "stats": "(loader)",
     "to_tf_dataset": "(loader, output_signature=None)",
     "uninstall": "()",
 }
@@ -54,7 +55,8 @@ def test_every_public_signature():
         if value is not shmloader.WorkerDiedError:
             found[name] = signature_of(value)
         for member, method in vars(value).items() if isinstance(value, type) else ():
-            if inspect.isfunction(method) and not member.startswith("_"):
+            is_torchs = hasattr(torch.utils.data.DataLoader, member)
+            if inspect.isfunction(method) and not member.startswith("_") and not is_torchs:
                 found[f"{name}.{member}"] = signature_of(method)
     assert found == SIGNATURES
 

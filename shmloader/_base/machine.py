@@ -7,6 +7,7 @@ import math
 import os
 import re
 import sys
+import time
 
 import torch
 
@@ -21,15 +22,18 @@ _RANKS_HERE = (
 )
 
 
+def world_size() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1
+
+
 def local_ranks() -> int:
     for name in _RANKS_HERE:
         if found := re.match(r"[1-9]\d*", os.environ.get(name, "")):
             return int(found.group())
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        # Lightning and mp.spawn do not say. They start at most one rank for each device.
-        ranks = torch.distributed.get_world_size()
-        return min(ranks, torch.accelerator.device_count() or ranks)
-    return 1
+    # Lightning and mp.spawn do not say. They start at most one rank for each device.
+    ranks = world_size()
+    return min(ranks, torch.accelerator.device_count() or ranks) if ranks > 1 else 1
 
 
 def cores() -> float:
@@ -49,3 +53,11 @@ def spare_memory() -> int:
     host = psutil.virtual_memory()
     rooms = [(host.available, host.total), *cgroups.memory_room()]
     return int(min(free - total // 20 for free, total in rooms)) // local_ranks()
+
+
+def cpu_times() -> tuple[float, float]:
+    """This process's seconds on a core, and this thread's in the queue for one, if Linux tells."""
+    queued_ns = 0
+    with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", 0) as file:
+        queued_ns = int(file.read(64).split()[1])
+    return time.process_time(), queued_ns / 1e9

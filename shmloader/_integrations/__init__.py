@@ -3,5 +3,6 @@
 from . import accelerate, lightning
 from .stock_loaders import install, uninstall
 from .tensorflow import to_tf_dataset
+from .wrapped_loaders import stats
 
-__all__ = ["accelerate", "install", "lightning", "to_tf_dataset", "uninstall"]
+__all__ = ["accelerate", "install", "lightning", "stats", "to_tf_dataset", "uninstall"]

@@ -16,9 +16,13 @@ from shmloader._resume import StatefulDataLoader
 from .patching import Hook, register
 
 
+def loader_in(loader: Any) -> Any:
+    """The loader inside accelerate's wrappers, if it has any."""
+    return getattr(_adapter_in(loader), "base_dataloader", loader)
+
+
 def _ours_in(loader: Any) -> Any:
-    """Our loader, bare or inside accelerate's wrappers; else None."""
-    base = getattr(_adapter_in(loader), "base_dataloader", loader)
+    base = loader_in(loader)
     return base if issubclass(type(base), DataLoader) else None
 
 

@@ -31,6 +31,10 @@ def uninstall() -> None:
         _undo.pop()()
 
 
+def is_installed() -> bool:
+    return bool(_undo)
+
+
 def _init_iterator(
     original: Callable[..., None], iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any
 ) -> None:

@@ -155,7 +155,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
 
     def stats(self) -> stats.Stats:
         """Where the time and memory of the current or last epoch went. Print it for a verdict."""
-        return stats.snapshot(resources_of(self))
+        return stats.stats_of(self)
 
     def close(self) -> None:
         """Stops the workers and frees the rings. Batches stay valid, and iterating restarts."""

@@ -146,7 +146,10 @@ class Dispatcher:
         if answer.kind == ERROR:
             self._plan.failed(task.batch_index, task.worker)
             return answer
-        self._meter.count(asked_at, task.worker, answer.nbytes)
+        self._meter.count(
+            asked_at, task.batch_index, task.worker, answer.nbytes, answer.seconds, answer.timing
+        )
+        self._meter.pin_s += answer.pin_s
         if answer.seconds > self._meter.slow_s:
             indices = None if self._settings.is_iterable else task.indices
             self._meter.note_slow(answer.seconds, task.batch_index, task.worker, indices)

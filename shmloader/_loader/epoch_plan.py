@@ -9,10 +9,9 @@ from dataclasses import astuple
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import seeding, torch_private
+from shmloader._base import machine, seeding, torch_private
 from shmloader._fetch import loads_in_bulk
 from shmloader._transport import Start
 
@@ -79,8 +78,7 @@ class EpochPlan:
             and bool(self.options.fetch_concurrency)
             and loads_in_bulk(loader.dataset)
         )
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.world_size = torch.distributed.get_world_size()
+        self.world_size = machine.world_size()
         counter.started += 1
 
     def share_of_window(self, indices: Any) -> float:

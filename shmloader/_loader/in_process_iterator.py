@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import multiprocessing
+import operator
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from shmloader._base import AVAILABLE, native, torch_private
+from shmloader._base import AVAILABLE, machine, native, torch_private
 from shmloader._fetch import ASYNC_CURE, BatchRunner, CallerHost, NestedHost
 from shmloader._transport import BATCH, END, ERROR, Answer, Clocks
 
 from . import bad_samples
 from .epoch_plan import EpochPlan, plan_epoch
+from .facts import Setup
 from .iterator_base import LoaderIterator, raise_error, warn_of_stop_iteration
-from .meter import Meter
+from .meter import CPU_READING_EVERY_S
 from .options import BadOption
 from .read_ahead import ReadAhead
 from .resources import resources_of
@@ -41,7 +43,9 @@ class InProcessIterator(LoaderIterator):
         self._shard_in_place()
         self._plan, job = plan, self._job(loader.worker_init_fn)
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
-        self._meter = resources_of(loader).meter = Meter(plan.epoch, lanes=1)
+        owned, setup = resources_of(loader), Setup.of(loader, plan.options, has_workers=False)
+        self._meter = owned.meter = owned.meter.following(plan.epoch, 1, setup)
+        self._cpu_due_at = 0.0
         if loader.num_workers and multiprocessing.current_process().daemon:
             self._host = self._host or NestedHost(job, int(self._base_seed))
             self._pin_memory = False
@@ -76,8 +80,12 @@ class InProcessIterator(LoaderIterator):
                 batch_index = plan.next_in_lane(0)
             try:
                 param = reader.param() if reader else plan.param(batch_index)
+                before = machine.cpu_times() if asked_at >= self._cpu_due_at else None
                 loading_at = perf_counter()
                 kind, batch, snapshot, bad = self._runner.run(batch_index, indices, param)
+                seconds = perf_counter() - loading_at
+                if before:
+                    self._note_cpu(before, seconds)
                 if bad:
                     self._admit(Answer(kind, 0, bad=bad))
                 if self._pin_memory or self._to_device:
@@ -91,7 +99,7 @@ class InProcessIterator(LoaderIterator):
                 self._finish()
                 raise StopIteration
             if kind == BATCH:
-                self._record(asked_at, loading_at, batch_index, indices, batch)
+                self._record(asked_at, loading_at, seconds, batch_index, indices, batch)
             plan.delivered(batch_index, 0, snapshot, len(bad))
             if kind == BATCH:
                 return batch
@@ -127,18 +135,33 @@ class InProcessIterator(LoaderIterator):
     def _finish(self) -> None:
         self._plan.finish()
         self._meter.finish()
+        self._meter.is_complete = True
         if self._reader:
             self._reader.stop()
         self._lender.rest()  # An idle loader keeps nothing.
 
+    def _note_cpu(self, before: tuple[float, float], seconds: float) -> None:
+        """Tells computing from waiting, for a sample of the batches."""
+        meter, (cpu_s, queued_s) = self._meter, map(operator.sub, machine.cpu_times(), before)
+        sample = seconds, min(cpu_s, seconds), max(seconds - cpu_s - queued_s, 0.0)
+        meter.sampled = tuple(map(operator.add, meter.sampled, sample))
+        self._cpu_due_at = perf_counter() + CPU_READING_EVERY_S - seconds
+
     def _record(
-        self, asked_at: float, loading_at: float, batch_index: int, indices: Any, batch: Any
+        self,
+        asked_at: float,
+        loading_at: float,
+        seconds: float,
+        batch_index: int,
+        indices: Any,
+        batch: Any,
     ) -> None:
         meter, collate_s = self._meter, self._runner.collate_s
-        meter.count(asked_at, 0, nbytes := native.count_bytes(batch) if AVAILABLE else 0)
+        nbytes, fetch_s = native.count_bytes(batch) if AVAILABLE else 0, seconds - collate_s
+        meter.count(asked_at, batch_index, 0, nbytes, seconds, (loading_at, fetch_s, collate_s))
         if nbytes >= _LEAST_RECYCLED_BYTES:
             native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
-        seconds, times = meter.last_at - loading_at, meter.times[0]
-        meter.times[0] = Clocks(times[0] + seconds - collate_s, times[1] + collate_s)
+        times = meter.times[0]
+        meter.times[0] = Clocks(times[0] + fetch_s, times[1] + collate_s)
         if seconds > meter.slow_s:
             meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)

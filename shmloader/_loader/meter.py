@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import heapq
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 from weakref import WeakMethod
 
@@ -15,7 +16,12 @@ from shmloader._base import fields
 from shmloader._datasets import stores_behind
 from shmloader._transport import Clocks
 
+from .facts import Setup
+from .trace import KEPT_BATCHES
+
 _SLOWEST_KEPT = 5
+# Reading the OS's clocks costs microseconds, so it is not done for each of many small batches.
+CPU_READING_EVERY_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,17 @@ class Meter:
         self.start_s = 0.0  # The part of the time to the first batch that `iter()` took.
         self.starved_s = 0.0  # The part of all waiting in which no worker had the batch yet.
         self.device_s = 0.0
+        self.pin_s = 0.0  # On the thread that pins.
+        self.before_first = 0.0, 0.0  # starved_s and device_s at the first batch.
+        self.first: tuple[Any, ...] | None = None  # The first batch's `BatchTimes`.
+        self.recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_BATCHES)  # Of earlier epochs too.
+        # This process's CPU time and the clock: at the first batch, and at a recent one.
+        self.cpu_first = self.cpu_last = 0.0, 0.0
+        self._cpu_due_at = 0.0
+        # With no workers: the seconds, CPU and blocked time of making some of the batches.
+        self.sampled: tuple[float, ...] = 0.0, 0.0, 0.0
+        self.setup = Setup()
+        self.is_complete = False
         self.batches_begun_early = 0
         self.restarts = 0
         self.batches = [0] * lanes
@@ -68,7 +85,6 @@ class Meter:
         self.bad_samples: list[BadSample] = []
         self._stores: list[Any] = []
         self._cache_at_start = self._cache_at_end = self._read_caches()
-        self._empty = True
 
     def watch_caches(self, dataset: Any) -> None:
         self._stores = stores_behind(dataset)
@@ -89,20 +105,34 @@ class Meter:
             hits - self._cache_at_start[0], misses - self._cache_at_start[1], samples, size
         )
 
-    def following(self, epoch: int, lanes: int) -> Meter:
-        """The next epoch's. It starts with this one's memory readings."""
+    def following(self, epoch: int, lanes: int, setup: Setup) -> Meter:
+        """The next epoch's. It starts with this one's memory readings and recent batches."""
         meter = Meter(epoch, lanes)
-        if lanes == len(self.pids):
+        meter.setup, meter.recent = setup, self.recent
+        if setup.workers and lanes == len(self.pids):
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
         return meter
 
-    def count(self, asked_at: float, worker: int, nbytes: int) -> None:
-        self.last_at = perf_counter()
-        if self._empty:
-            self._empty = False
-            self.first_at = self.last_at
+    def count(
+        self,
+        asked_at: float,
+        batch_index: int,
+        worker: int,
+        nbytes: int,
+        seconds: float,
+        timing: Any,
+    ) -> None:
+        now = self.last_at = perf_counter()
+        if self.first is None:
+            self.first = self.epoch, batch_index, worker, self.began_at, now, seconds, timing
+            self.first_at, self.before_first = now, (self.starved_s, self.device_s)
+            self.cpu_first = process_time(), now
+            self.recent.append(self.first)
         else:
-            self.wait_s += self.last_at - asked_at
+            self.wait_s += now - asked_at
+            self.recent.append((self.epoch, batch_index, worker, asked_at, now, seconds, timing))
+        if now >= self._cpu_due_at:
+            self.cpu_last, self._cpu_due_at = (process_time(), now), now + CPU_READING_EVERY_S
         self.batches[worker] += 1
         self.nbytes += nbytes
 

@@ -20,6 +20,7 @@ from shmloader._transport import BATCH, WorkerDiedError
 
 from .dispatcher import Dispatcher
 from .epoch_plan import EpochPlan, plan_epoch
+from .facts import Setup
 from .in_process_iterator import InProcessIterator
 from .iterator_base import LoaderIterator, raise_error
 from .lifetime import CLOSED, INTERRUPTED, Lifetime
@@ -118,7 +119,8 @@ class PoolIterator(LoaderIterator):
         self._draw_again(loader, plan.seed)
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         owned, self._plan = resources_of(loader), plan
-        self._meter = owned.meter = owned.meter.following(plan.epoch, len(self._workers))
+        setup = Setup.of(loader, plan.options, has_workers=True)
+        self._meter = owned.meter = owned.meter.following(plan.epoch, len(self._workers), setup)
         self._meter.began_at = self._asked_at
         if self._guesser:
             self._guesser.base_seed, self._guesser.rank = int(self._base_seed), self._rank
@@ -161,6 +163,7 @@ class PoolIterator(LoaderIterator):
     def _finish(self, dispatcher: Dispatcher) -> None:
         self._plan.finish()
         self._meter.finish()
+        self._meter.is_complete = True
         if self._persistent_workers:
             return self._life.rings.rest(len(self._workers))
         # The last chance to read their memory, but too slow for each of many short epochs.

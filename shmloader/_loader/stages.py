@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, Protocol
 
 import torch
@@ -43,7 +44,9 @@ class Pin:
 
     def __call__(self, answer: Answer) -> None:
         if answer.kind == BATCH:
+            started = perf_counter()
             answer.value = self._pin(answer.value)
+            answer.pin_s = perf_counter() - started
 
     def where(self, answer: Answer) -> str:
         return f"in pin memory thread for device {self.device_index}"

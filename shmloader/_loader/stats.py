@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
 
-import numpy as np
+from torch.utils.data import DataLoader
 
 from shmloader._base import fields
 
+from .facts import Facts
+from .measurement import measured_facts
 from .meter import BadSample, CacheStats
-from .resources import Resources
-
-# A loop that waits for less than this share of its time has nothing to gain from the loader.
-_NEGLIGIBLE_WAIT = 0.1
-# A straggler takes this many times as long for a batch as the median of the other workers.
-_STRAGGLER_RATIO = 2.5
+from .resources import Resources, resources_of
+from .trace import BatchTimes, chrome_trace
+from .verdict import verdict
 
 
 @dataclass(frozen=True)
@@ -67,53 +69,20 @@ class Stats:
     batches_begun_early: int = 0
     """With `prefetch_next_epoch`: how many were begun in the epoch before."""
 
+    # Each snapshot has its own. They are no fields, so that `asdict` and `repr` leave them out.
+    _facts: ClassVar[Facts | None] = None
+    _recent: ClassVar[tuple[BatchTimes, ...]] = ()
+
     @property
     def verdict(self) -> str:
-        """What limits the speed, and the next step."""
-        if self.batches < 2:
-            return "Too few batches to judge. Iterate the loader first."
-        if self.wait_s <= _NEGLIGIBLE_WAIT * self.elapsed_s:
-            return "The loop is the bottleneck. The loader keeps up, so speed up the training step."
-        if max(w.fetch_s + w.collate_s + w.handoff_s for w in self.workers) < self.wait_s / 4:
-            return (
-                "The sampler, or other work that next() does in this process, is the bottleneck. "
-                "Speed up the sampler and batch_param_fn, or use fewer and larger batches."
-            )
-        if (straggler := self._straggler()) is not None:
-            return (
-                f"Worker {straggler} is a straggler. Look at the slowest batches' indices; with "
-                "batch_seed or in_order=False, the other workers take over its share."
-            )
-        fetch_s = sum(worker.fetch_s for worker in self.workers)
-        collate_s = sum(worker.collate_s for worker in self.workers)
-        handoff_s = sum(worker.handoff_s for worker in self.workers)
-        if fetch_s >= max(collate_s, handoff_s):
-            return (
-                "__getitem__ is the bottleneck. If it waits for storage, set or raise "
-                "fetch_concurrency. If it computes, raise num_workers while cores are free"
-                + ("." if self.cache else ", or keep what it decodes in a CachedDataset.")
-            )
-        if collate_s >= handoff_s:
-            return (
-                "Collate is the bottleneck. Raise num_workers if cores are free, or copy less in "
-                "collate_fn: smaller dtypes, and one stack for each field."
-            )
-        return (
-            "The hand-off is the bottleneck. Return a few large tensors or arrays instead of "
-            "many Python objects."
-        )
+        """What limits the speed, the setting to change, and the gain to expect."""
+        if self._facts is None:
+            return "This snapshot lacks the counters for a verdict. Take a new one."
+        return verdict(self._facts)
 
-    def _straggler(self) -> int | None:
-        pace = {
-            worker_id: (worker.fetch_s + worker.collate_s + worker.handoff_s) / worker.batches
-            for worker_id, worker in enumerate(self.workers)
-            if worker.batches
-        }
-        if len(pace) < 2:
-            return None
-        slowest = max(pace, key=pace.__getitem__)
-        seconds = pace.pop(slowest)
-        return slowest if seconds > _STRAGGLER_RATIO * np.median([*pace.values()]) else None
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the last 1,000 batches as Chrome trace JSON, which Perfetto opens."""
+        Path(path).write_text(json.dumps(chrome_trace(self._recent)))
 
     def __str__(self) -> str:
         lines = [
@@ -150,13 +119,22 @@ class Stats:
         return "\n".join([*lines, f"Verdict: {self.verdict}"])
 
 
-def snapshot(owned: Resources) -> Stats:
+def stats_of(loader: DataLoader[Any]) -> Stats:
+    owned, length = resources_of(loader), 0
+    if owned.meter.first and not owned.meter.is_complete:
+        with contextlib.suppress(TypeError, NotImplementedError):
+            length = len(loader)
+    return snapshot(owned, length)
+
+
+def snapshot(owned: Resources, length: int = 0) -> Stats:
+    """`length` is the number of batches that an unfinished epoch will have."""
     meter = owned.meter
     if refresh := meter.refresh and meter.refresh():
         refresh()
     lanes = zip(meter.pids, meter.batches, meter.times, meter.private_bytes, strict=True)
     ring_bytes, held_bytes = owned.rings.usage()
-    return Stats(
+    stats = Stats(
         epoch=meter.epoch,
         batches=sum(meter.batches),
         bytes=meter.nbytes,
@@ -179,6 +157,15 @@ def snapshot(owned: Resources) -> Stats:
         auto_workers=owned.tuner.summary() if owned.tuner else None,
         batches_begun_early=meter.batches_begun_early,
     )
+    recent = tuple(map(BatchTimes._make, meter.recent.copy()))
+    setup = replace(meter.setup, has_cache=stats.cache is not None)
+    if owned.tuner and setup.workers:
+        setup = replace(setup, workers=owned.tuner.choice.workers)
+    facts = Facts(setup, stats.batches)
+    if stats.batches > 1:
+        facts = measured_facts(replace(facts, batches=max(stats.batches, length)), meter, recent)
+    vars(stats).update(_facts=facts, _recent=recent)
+    return stats
 
 
 def _indices(read: Callable[[], Any] | None) -> Any:

@@ -1,8 +1,14 @@
+import dataclasses
+import itertools
+import json
+import pickle
 import time
 
 import pytest
-from torch.utils.data import default_collate, get_worker_info
+import torch
+from torch.utils.data import default_collate
 
+import shmloader
 from shmloader import DataLoader
 from support.datasets import LARGE, Computed, filled
 from support.processes import pids_of
@@ -38,37 +44,102 @@ def test_the_slowest_batch_is_named(workers):
     assert "indices [24, 25]" in str(loader.stats())
 
 
-@pytest.mark.parametrize(
-    ("slow", "workers", "verdict"),
-    [
-        ("loop", 2, "The loop is the bottleneck"),
-        ("loop", 0, "The loop is the bottleneck"),
-        ("fetch", 2, "__getitem__ is the bottleneck"),
-        ("fetch", 0, "__getitem__ is the bottleneck"),
-        ("collate", 2, "Collate is the bottleneck"),
-        ("collate", 0, "Collate is the bottleneck"),
-        ("sampler", 2, "The sampler"),
-        ("sampler", 0, "The sampler"),
-        ("worker 1", 3, "Worker 1 is a straggler"),
-    ],
-)
-def test_the_verdict_names_the_slow_part(slow, workers, verdict):
-    def pause(part):
-        time.sleep(0.04 * (part == slow))
+def spin(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
 
-    def load(index):
-        pause("fetch")
-        pause(workers and f"worker {get_worker_info().id}")
-        return index
+
+@pytest.mark.parametrize(
+    ("slow", "workers"),
+    [(slow, n) for slow in ("step_s", "fetch_s", "collate_s", "own_s") for n in (0, 2)],
+)
+def test_time_is_counted_where_it_is_spent(slow, workers):
+    def pause(part):
+        time.sleep(0.02 * (part == slow))
 
     def collate(samples):
-        pause("collate")
+        pause("collate_s")
         return default_collate(samples)
 
-    sampler = (pause("sampler") or index for index in range(18))
-    loader = DataLoader(
-        Computed(18, load), sampler=sampler, num_workers=workers, collate_fn=collate
-    )
+    sampler = (pause("own_s") or index for index in range(24))
+    dataset = Computed(24, lambda index: pause("fetch_s") or index)
+    loader = DataLoader(dataset, sampler=sampler, num_workers=workers, collate_fn=collate)
     for _ in loader:
-        pause("loop")
-    assert str(loader.stats()).splitlines()[-1].startswith(f"Verdict: {verdict}")
+        pause("step_s")
+    facts = loader.stats()._facts
+    assert getattr(facts, slow) >= 0.015
+    assert (facts.batches, facts.setup.workers) == (24, workers)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("spend", "clock"), [(spin, "cpu_s"), (time.sleep, "blocked_s")])
+def test_computing_is_told_from_waiting(spend, clock, workers):
+    loader = DataLoader(Computed(8, lambda index: spend(0.03) or index), num_workers=workers)
+    list(loader)
+    facts = loader.stats()._facts
+    assert getattr(facts, clock) > max(0.02, (facts.cpu_s + facts.blocked_s) / 2)
+
+
+def test_an_unfinished_epoch_is_judged_at_its_whole_length():
+    loader = DataLoader(range(500), num_workers=1)
+    batches = iter(loader)
+    next(batches), next(batches)
+    assert loader.stats()._facts.batches == 500
+
+
+def test_a_snapshot_is_plain_data_and_keeps_its_verdict():
+    loader = DataLoader(range(8))
+    list(loader)
+    stats = loader.stats()
+    assert pickle.loads(pickle.dumps(stats)).verdict == stats.verdict
+    assert json.loads(json.dumps(dataclasses.asdict(stats)))["batches"] == 8
+
+
+def spans_of(loader, path):
+    loader.stats().save_trace(path)
+    events = json.loads(path.read_text())["traceEvents"]
+    rows = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    return [{**event, "row": rows[event["tid"]]} for event in events if event["ph"] == "X"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_trace_shows_each_batch_from_its_load_to_the_loop(workers, tmp_path):
+    dataset = Computed(12, lambda index: time.sleep(0.05 * (index == 7)) or index)
+    loader = DataLoader(dataset, 2, num_workers=workers)
+    list(loader), list(loader)
+    spans = spans_of(loader, tmp_path / "trace.json")
+    assert {span["row"] for span in spans} == {"loop", *(f"worker {n}" for n in range(workers))}
+    for epoch, batch in itertools.product(range(2), range(6)):
+        steps = {s["name"]: s for s in spans if s["args"] == {"epoch": epoch, "batch": batch}}
+        assert steps.keys() - {"step"} == {"load", "collate", "wait", *["hand-off"] * workers}
+        assert steps["load"]["row"] == (f"worker {batch % 2}" if workers else "loop")
+        made_at = steps["collate"]["ts"] + steps["collate"]["dur"]
+        assert steps["load"]["ts"] <= made_at <= steps["wait"]["ts"] + steps["wait"]["dur"]
+        assert batch != 3 or steps["load"]["dur"] >= 50_000
+
+
+def test_a_trace_keeps_only_recent_batches(tmp_path):
+    loader = DataLoader(range(3000))
+    assert spans_of(loader, tmp_path / "empty.json") == []
+    list(loader)
+    spans = spans_of(loader, tmp_path / "trace.json")
+    assert {span["args"]["batch"] for span in spans} == set(range(2000, 3000))
+
+
+def test_the_function_serves_a_stock_loader_only_after_install():
+    ours, stock = DataLoader(range(6), 2), torch.utils.data.DataLoader(range(6), 2, num_workers=1)
+    list(ours), list(stock)
+    assert shmloader.stats(ours) == ours.stats()
+    with pytest.raises(ValueError, match=r"Call shmloader.install\(\) before"):
+        shmloader.stats(stock)
+    shmloader.install()
+    try:
+        with pytest.raises(ValueError, match="Iterate it first"):
+            shmloader.stats(stock)
+        list(stock)
+    finally:
+        shmloader.uninstall()
+    assert shmloader.stats(stock).batches == 3
+    with pytest.raises(TypeError, match=r"not a dict\. If this one holds DataLoaders"):
+        shmloader.stats({"train": ours})

@@ -1,0 +1,165 @@
+"""Takes the verdict's advice on a job for each cause, and measures what it was worth."""
+
+from __future__ import annotations
+
+import functools
+import re
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+import torch
+from torch.utils.data import Subset, default_collate, get_worker_info
+
+import shmloader
+from bench import measure, real_workloads
+from bench.compare import OURS, Compare
+from bench.report import Report
+from bench.test_never_waiting import epoch, photos, sleeping  # noqa: F401
+from bench.workloads import WORKLOADS
+from shmloader._loader.meter import Meter
+from support import accelerator
+from support.datasets import Computed
+
+
+@dataclass
+class Job:
+    dataset: Any
+    step_s: float
+    cause: str  # What the verdict should say.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def spin(seconds: float) -> None:
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
+def slow_collate(samples: Any) -> Any:
+    spin(0.02)
+    return default_collate(samples)
+
+
+def on_a_slow_disk(index: int) -> int:
+    info = get_worker_info()
+    time.sleep(0.004 if info and info.id == 1 else 0.0005)
+    return index
+
+
+def tokens() -> Any:
+    return next(each for each in WORKLOADS if each.name == "tokens").dataset()
+
+
+def on_the_test_accelerator(_: Any) -> Job:
+    accelerator.load()
+    image = torch.rand(3, 1024, 1024)
+    options = {"batch_size": None, "device": "slow"}
+    return Job(Computed(100, lambda _: [image[:, :128]] * 2 + [image]), 0.004, "Pinning", options)
+
+
+def two_workers(batch_size: int, **options: Any) -> dict[str, Any]:
+    return {"batch_size": batch_size, "num_workers": 2, **options}
+
+
+JOBS: dict[str, Callable[[Any], Job]] = {
+    "a slow model": lambda files: Job(Subset(files, range(512)), 0.06, "The loop", two_workers(8)),
+    "spawned workers": lambda files: Job(
+        Subset(files, range(512)),
+        0.04,
+        "Workers start slowly",
+        two_workers(16, multiprocessing_context="spawn"),
+    ),
+    "short epochs": lambda files: Job(
+        Subset(files, range(256)), 0.15, "The loop pauses", two_workers(64, persistent_workers=True)
+    ),
+    "remote": lambda _: Job(
+        Subset(real_workloads.Sleeping(), range(1024)), 0.01, "storage", two_workers(32)
+    ),
+    "photos": lambda files: Job(files, 0.01, "the cores are full", two_workers(32)),
+    "photos, no workers": lambda files: Job(files, 0.04, "cores are free", {"batch_size": 32}),
+    "one slow worker": lambda _: Job(
+        Computed(1600, on_a_slow_disk), 0.001, "straggler", {"batch_size": 8, "num_workers": 4}
+    ),
+    "a few slow samples": lambda _: Job(
+        Computed(800, lambda index: time.sleep(0.3 * (index % 164 == 60)) or index),
+        0.01,
+        "A few samples",
+        two_workers(4),
+    ),
+    "a slow collate": lambda _: Job(
+        range(800), 0.02, "Collate", {"batch_size": 8, "collate_fn": slow_collate}
+    ),
+    "large batches to a device": on_the_test_accelerator,
+    "tokens": lambda _: Job(tokens(), 0, "costs less", two_workers(32)),
+}
+
+
+def run(job: Job, setting: str = "") -> tuple[float, str]:
+    """The seconds of an epoch after the first, and the verdict on it."""
+    dataset, options = job.dataset, job.options
+    if setting.startswith("shmloader.CachedDataset"):
+        files, dataset = dataset, real_workloads.Files(dataset.paths, dataset.read, None)
+        code = f"{setting[:-1]}, transform=transform)"
+        dataset = eval(code, {"shmloader": shmloader, "dataset": dataset, **vars(files)})
+    else:
+        options = options | eval(f"dict({setting})")
+    loader, times = OURS(dataset, **options), []
+    epoch(loader, sleeping(job.step_s))
+    while sum(times) < measure.LEAST_WINDOW_S:
+        times.append(epoch(loader, sleeping(job.step_s))[1])
+    return statistics.mean(times), loader.stats().verdict
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_advice(
+    name: str, request: pytest.FixtureRequest, benchmark: Any, report: Report, pytestconfig: Any
+) -> None:
+    files = request.getfixturevalue("photos")
+
+    def trial(setting: str = "") -> tuple[float, str, str]:
+        return *run(job := JOBS[name](files), setting), job.cause
+
+    def one_round() -> None:
+        before_s, verdict, cause = measure.isolated(trial)
+        assert cause in verdict
+        if found := re.search(r"`(.*?)`, for epochs about ([\d.]+)x", verdict):
+            after_s, *_ = measure.isolated(functools.partial(trial, found[1]))
+            rounds.append((before_s / after_s, float(found[2]), found[1]))
+        else:
+            assert verdict.startswith("The loop is the bottleneck")
+
+    rounds: list[tuple[float, float, str]] = []
+    benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
+    header = "Job", "Advice", "Predicted", "Measured", "Spread", "Half of the predicted gain"
+    if not rounds:
+        return report.row(header, name, "The loop is the bottleneck", "", "", "", "")
+    gain, predicted, setting = statistics.median_low(rounds)
+    spread = f"{min(rounds)[0]:.2f} to {max(rounds)[0]:.2f}"
+    outcome = "met" if gain - 1 >= (predicted - 1) / 2 else "MISSED"
+    report.row(header, name, f"`{setting}`", f"{predicted:g}", f"{gain:.2f}", spread, outcome)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_cost_of_the_trace(workers: int, compare: Compare) -> None:
+    """It is too small for whole runs to show, so the recording is timed alone."""
+
+    def batch_us() -> float:
+        dataset = tokens()
+        indices = [index % len(dataset) for index in range(32 * 20_000)]
+        make = functools.partial(OURS, dataset, 32, sampler=indices, num_workers=workers)
+        return 1000 * measure.time_loader(make).ms
+
+    def recording_us() -> float:
+        recent: deque[Any] = Meter().recent
+        began = time.perf_counter()
+        for index in range(count := 5_000_000):
+            recent.append((0, index, 0, began, began, began, (began, began, began)))
+        return 1e6 * (time.perf_counter() - began) / count
+
+    what = f"Recording a batch for the trace; a batch of tokens, {workers} workers"
+    compare(what, "us", 0.02, recording_us, batch_us)

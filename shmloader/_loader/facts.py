@@ -1,0 +1,91 @@
+"""What a verdict is based on: how a loader is set up, and what a batch of its epoch has cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from shmloader._fetch import dataset_state
+
+from .options import AutomaticCount, HasOptions, Options
+
+
+@dataclass(frozen=True)
+class Setup:
+    workers: int = 0
+    batch_size: int = 1
+    prefetch_factor: int = 2
+    fetch_concurrency: int = 0
+    is_ours: bool = True  # Otherwise `install()` serves it, and it has none of our options.
+    is_automatic: bool = False
+    is_iterable: bool = False
+    may_load_ahead: bool = True  # Whether fetch_concurrency and prefetch_next_epoch are allowed.
+    persists: bool = False
+    prefetches_next_epoch: bool = False
+    in_order: bool = True
+    has_cache: bool = False
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], options: Options, has_workers: bool) -> Setup:
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        saves_dataset = all(map(dataset_state.is_stateful, (loader, loader.dataset)))
+        return cls(
+            workers=int(loader.num_workers) * has_workers,
+            batch_size=size if isinstance(size, int) else 1,
+            prefetch_factor=loader.prefetch_factor or 2,
+            fetch_concurrency=options.fetch_concurrency or 0,
+            is_ours=isinstance(loader, HasOptions),
+            is_automatic=type(loader.num_workers) is AutomaticCount,
+            is_iterable=is_iterable,
+            may_load_ahead=not (is_iterable or saves_dataset),
+            persists=bool(loader.persistent_workers),
+            prefetches_next_epoch=bool(options.prefetch_next_epoch),
+            in_order=bool(loader.in_order),
+        )
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Times are means for one batch, unless they say otherwise."""
+
+    setup: Setup
+    batches: int  # In a whole epoch, as far as that is known.
+    first_batch_s: float = 0.0  # From `iter()` to the first batch.
+
+    # In the loop's process.
+    step_s: float = 0.0  # Outside `next()`.
+    starved_s: float = 0.0  # In `next()`, while the batch was being made.
+    device_s: float = 0.0  # In `next()`, pinning and copying.
+    own_s: float = 0.0  # In `next()` for all else: the sampler, and opening the batch.
+    loop_cpu_s: float = 0.0  # On all of its threads, but for making batches.
+    pin_s: float = 0.0  # On the thread that pins for workers.
+
+    # Making a batch.
+    fetch_s: float = 0.0
+    collate_s: float = 0.0
+    handoff_s: float = 0.0
+    cpu_s: float = 0.0  # The part of those three on a core,
+    blocked_s: float = 0.0  # and the part that needed none. The rest was spent waiting for one.
+    first_work_s: float = 0.0  # The three together, for the first batch.
+    paces_s: tuple[float, ...] = ()  # The same for each worker, or 0 if it made no batch.
+    recent_s: tuple[float, ...] = ()  # The same for each recent batch.
+
+    cores: float = 1.0
+    batch_bytes: float = 0.0
+    dataset_bytes: float = 0.0  # If its samples are as large as they are in a batch.
+    spare_bytes: float = 0.0
+
+    @property
+    def work_s(self) -> float:
+        return self.fetch_s + self.collate_s + self.handoff_s
+
+    @property
+    def wait_s(self) -> float:
+        return self.starved_s + self.device_s + self.own_s
+
+    @property
+    def period_s(self) -> float:
+        return self.step_s + self.wait_s

@@ -1,0 +1,60 @@
+"""Turns an epoch's counters into the `Facts` of its mean batch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shmloader._base import machine
+from shmloader._transport import Clocks
+
+from .facts import Facts
+from .meter import Meter
+from .trace import BatchTimes
+
+
+def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -> Facts:
+    """Fills in the times of `facts`. The meter has counted two batches at least."""
+    count = sum(meter.batches)
+    period_s, wait_s = (meter.last_at - meter.first_at) / (count - 1), meter.wait_s / (count - 1)
+    starved_s = (meter.starved_s - meter.before_first[0]) / (count - 1)
+    device_s = (meter.device_s - meter.before_first[1]) / (count - 1)
+    cpu_s, seconds = (
+        last - first for last, first in zip(meter.cpu_last, meter.cpu_first, strict=True)
+    )
+    loop_cpu_s = cpu_s / seconds * period_s if seconds > 0 else 0.0
+    # Workers run ahead of the loop, so their times are of more batches than it has had.
+    total = Clocks(*map(sum, zip(*meter.times, strict=True)))
+    made = Clocks(*(seconds / (total.answers or count) for seconds in total))
+    work_s = made.fetch_s + made.collate_s + made.handoff_s
+    assert meter.first is not None
+    first_work_s = BatchTimes._make(meter.first).work_s
+    if not facts.setup.workers:
+        shares = [part / (meter.sampled[0] or 1) for part in meter.sampled]
+        made = made._replace(cpu_s=shares[1] * work_s, blocked_s=shares[2] * work_s)
+        starved_s = (work_s * count - first_work_s) / (count - 1)
+        loop_cpu_s = max(loop_cpu_s - made.cpu_s, 0.0)
+    elif facts.setup.fetch_concurrency:  # The clocks are of the thread that waits for the others.
+        made = made._replace(blocked_s=max(work_s - made.cpu_s, 0.0))
+    starved_s = min(starved_s, wait_s)
+    return replace(
+        facts,
+        first_batch_s=meter.first_at - meter.began_at,
+        step_s=period_s - wait_s,
+        starved_s=starved_s,
+        device_s=device_s,
+        own_s=max(wait_s - starved_s - device_s, 0.0),
+        loop_cpu_s=loop_cpu_s,
+        pin_s=meter.pin_s / count,
+        fetch_s=made.fetch_s,
+        collate_s=made.collate_s,
+        handoff_s=made.handoff_s,
+        cpu_s=made.cpu_s,
+        blocked_s=made.blocked_s,
+        first_work_s=first_work_s,
+        paces_s=tuple(sum(each[:3]) / (each.answers or count) for each in meter.times),
+        recent_s=tuple(batch.work_s for batch in recent[-count:]),
+        cores=machine.cores(),
+        batch_bytes=meter.nbytes / count,
+        dataset_bytes=meter.nbytes / count * facts.batches * machine.world_size(),
+        spare_bytes=machine.spare_memory(),
+    )
