@@ -33,6 +33,8 @@ class Fingerprint:
             for path, value in object_graph.reachable(
                 root, name, through_code=True, avoid=avoid, most=_MOST_OBJECTS, scalars=True
             ):
+                if path in self._marks:  # A class's attribute, which the instance's own hides.
+                    continue
                 self._marks[path] = _mark(value)
                 if issubclass(type(value), _MEMORY) and _is_shared(value):
                     self._shared[path] = value
@@ -52,6 +54,9 @@ class Fingerprint:
             for path in {**after, **before}
             if before.get(path) is not ... and before.get(path) != after.get(path)
         ]
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._marks
 
     def unseen_by_workers(self, later: Fingerprint) -> list[str]:
         """Those changes that a worker's copy does not have."""

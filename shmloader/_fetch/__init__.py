@@ -4,11 +4,10 @@ from . import dataset_state
 from .batch_info import get_batch_info
 from .hosts import CallerHost, NestedHost, WorkerHost
 from .numpy_collation import numpy_collate
-from .runner import ASYNC_CURE, BatchRunner, runs_no_user_code
+from .runner import BatchRunner, runs_no_user_code
 from .samples import Stopped, loads_in_bulk
 
 __all__ = [
-    "ASYNC_CURE",
     "BatchRunner",
     "CallerHost",
     "NestedHost",

@@ -10,19 +10,13 @@ from typing import TYPE_CHECKING, Any
 from shmloader._base import fields
 from shmloader._transport import BATCH, EMPTY, END, Job, Start
 
-from . import dataset_state, tables
+from . import cures, dataset_state, tables
 from .collate import NativeCollate
 from .hosts import Host
 from .samples import IterableSamples, MapSamples, NothingLeft
 
 if TYPE_CHECKING:
     from .managed_samples import ManagedSamples
-
-_SHAPE_ERRORS = ("equal size", "same shape", "not resizable", "inhomogeneous", "Sizes of tensors")
-ASYNC_CURE = (
-    "For `async def __getitem__`, set fetch_concurrency. It awaits a sample, but not coroutines "
-    "inside one."
-)
 
 Load = Callable[[Any], Any]
 # BATCH, EMPTY or END; the batch; the dataset's state if a snapshot is due; the bad samples.
@@ -120,14 +114,16 @@ class BatchRunner:
             return None
         return dataset_state.capture(self._job.dataset, samples.iterator, at_end or samples.ended)
 
-    def explain(self, error: Exception, indices: Any) -> str:
-        """Says where in the dataset the last `run` failed."""
-        if not self._failed_on:
-            return self._samples.place_of_error(indices)
-        job, samples = self._job, self._failed_on.pop()
-        lines = (
-            [] if job.is_iterable else [f"While collating dataset indices {fields.brief(indices)}."]
-        )
-        if job.batched and any(text in str(error) for text in _SHAPE_ERRORS):
-            lines.append(fields.unequal_shapes(samples, indices if lines else None) or "")
-        return "\n".join([*lines, ASYNC_CURE] if "'coroutine'" in str(error) else lines)
+    def explain(self, error: Exception, indices: Any, only_with_cure: bool = False) -> str:
+        """Says where in the dataset the last `run` failed, and the cure if it knows one."""
+        job, place, cure = self._job, "", ""
+        with contextlib.suppress(Exception):  # Odd samples must not hide the error.
+            if not self._failed_on:
+                place = self._samples.place_of_error(indices)
+                cure = cures.for_loading(error, job, self._start.skips_bad_samples)
+            else:
+                samples, indices = self._failed_on.pop(), None if job.is_iterable else indices
+                if not job.is_iterable:
+                    place = f"While collating dataset indices {fields.brief(indices)}."
+                cure = cures.for_collating(error, job, samples, indices)
+        return f"{place}\n{cure}".strip() if cure or not only_with_cure else ""

@@ -22,7 +22,7 @@ from shmloader._transport import (
     WorkerDiedError,
 )
 
-from . import bad_samples
+from . import bad_samples, death_cures
 from .epoch_plan import EpochPlan
 from .feeder import Feeder
 from .head_start import Guesser, HeadStart
@@ -270,8 +270,8 @@ class Dispatcher:
         meter, allowed = self._meter, self._plan.options.max_worker_restarts
         is_explained = self._look_for_crashing_sample(worker, report)
         if meter.restarts - self._crash_count >= allowed:
-            spent = f"\nAll {allowed} restarts that max_worker_restarts allows were used."
-            raise WorkerDiedError(report + spent if allowed else report)
+            skips, is_iterable = self._plan.options.max_bad_samples > 0, self._settings.is_iterable
+            raise WorkerDiedError(death_cures.explained(report, allowed, skips, is_iterable))
         meter.restarts += 1
         self._replace(worker)
         if not is_explained:

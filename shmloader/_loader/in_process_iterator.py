@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, machine, native, torch_private
-from shmloader._fetch import ASYNC_CURE, BatchRunner, CallerHost, NestedHost
+from shmloader._fetch import BatchRunner, CallerHost, NestedHost
 from shmloader._transport import BATCH, END, ERROR, Answer, Clocks
 
 from . import bad_samples
@@ -126,9 +126,9 @@ class InProcessIterator(LoaderIterator):
             self._plan.failed(batch_index, 0)
             # Otherwise the error is as in stock, whose traceback shows the sample.
             with contextlib.suppress(Exception):
-                note = self._runner.explain(error, indices)
-                if self._reader or ASYNC_CURE in note:
-                    vars(error)["__notes__"] = [*getattr(error, "__notes__", []), note]
+                note = self._runner.explain(error, indices, only_with_cure=not self._reader)
+                if note and note not in (notes := getattr(error, "__notes__", [])):
+                    vars(error)["__notes__"] = [*notes, note]
         elif self._reader:
             self._reader.interrupted()
 
