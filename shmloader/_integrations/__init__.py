@@ -1,8 +1,8 @@
 """Other libraries, and every patch of their code. Importing a module registers its hooks."""
 
-from . import accelerate, lightning
+from . import accelerate, keras, lightning
 from .stock_loaders import install, uninstall
 from .tensorflow import to_tf_dataset
 from .wrapped_loaders import stats
 
-__all__ = ["accelerate", "install", "lightning", "stats", "to_tf_dataset", "uninstall"]
+__all__ = ["accelerate", "install", "keras", "lightning", "stats", "to_tf_dataset", "uninstall"]

@@ -1,0 +1,81 @@
+"""Lets Keras 3 take our loaders with NumPy batches, and keep them when it shards the data.
+
+On the TensorFlow and JAX back ends, Keras calls `cpu()` on each leaf of a torch loader's batch. So
+it is shown views that have that method, and treats them exactly as it treats tensors. The torch
+back end takes ndarrays as they are.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmloader._loader import DataLoader, warn_once
+from shmloader._resume import StatefulDataLoader
+
+from .patching import Hook, register
+
+
+class _TensorLike(np.ndarray[Any, Any]):
+    def cpu(self) -> _TensorLike:
+        return self
+
+
+def _tensor_like(leaf: Any) -> Any:
+    return leaf.view(_TensorLike) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _numpy_batches(original: Any, adapter: Any) -> Any:
+    loader = adapter._dataloader
+    if not isinstance(loader, DataLoader):
+        return original(adapter)
+    # Keras's idea of a batch's structure has come from several libraries, always under this name.
+    tree = original.__globals__["tree"]
+
+    # Keras asks for iterators that it never reads, and those must not start an epoch.
+    def batches() -> Iterator[Any]:
+        for batch in loader:
+            yield tree.map_structure(_tensor_like, batch)
+
+    stand_in = copy.copy(adapter)
+    stand_in._dataloader = batches()
+    return original(stand_in)
+
+
+def _init_adapter(
+    original: Callable[..., None], adapter: Any, dataloader: Any, *args: Any, **kwargs: Any
+) -> None:
+    """To give each process its shard, Keras builds a stock loader in place of the user's."""
+    original(adapter, dataloader, *args, **kwargs)
+    sharded = adapter._dataloader
+    if sharded is dataloader or not isinstance(dataloader, DataLoader):
+        return
+    adapter._dataloader = copy.copy(dataloader)
+    for name in ("dataset", "sampler", "batch_sampler"):
+        vars(adapter._dataloader)[name] = getattr(sharded, name)
+    if isinstance(dataloader, StatefulDataLoader):
+        warn_once(
+            "Keras shards a copy of this StatefulDataLoader, so its state_dict() does not follow "
+            "the training. Give it a DistributedSampler, and set auto_shard_dataset=False on the "
+            "distribution."
+        )
+
+
+register(
+    "keras.src.trainers.data_adapters.torch_data_loader_adapter",
+    DataLoader,
+    [
+        Hook("TorchDataLoaderAdapter.__init__", _init_adapter, ("dataloader", "_dataloader")),
+        Hook(
+            "TorchDataLoaderAdapter.get_numpy_iterator",
+            _numpy_batches,
+            ("_dataloader", "tree", "map_structure"),
+        ),
+    ],
+    "This version of Keras may refuse a loader whose batches are NumPy arrays, and drop "
+    "shmloader's workers and options when it shards one. Pass shmloader.to_tf_dataset(loader) "
+    "instead.",
+)
