@@ -2,66 +2,47 @@
 
 from __future__ import annotations
 
-import importlib.machinery
 import os
 import platform
 import shlex
-import site
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
-from packaging.version import Version
 
 SOURCES = Path(__file__).resolve().parent
-IN_PACKAGE = "shmloader/_C.abi3.so"
-OLDEST_TORCH = "2.11"
+# Free-threaded Python has no stable ABI, so a build for it serves that one version.
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+if IS_FREE_THREADED:
+    IN_PACKAGE = f"shmloader/_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+    PYTHON_TAG = "cp{0}-cp{0}t".format(sysconfig.get_config_var("py_version_nodot"))
+else:
+    IN_PACKAGE = "shmloader/_C.abi3.so"
+    PYTHON_TAG = "cp310-abi3"
 FLAGS = [
     "-std=c++17",
     "-O2",
     "-fPIC",
     "-fvisibility=hidden",
     "-pthread",
-    "-DPy_LIMITED_API=0x030A0000",
-    "-DTORCH_TARGET_VERSION=0x020B000000000000",
+    *([] if IS_FREE_THREADED else ["-DPy_LIMITED_API=0x030A0000"]),
 ]
-
-
-def find_torch() -> Path | None:
-    """Finds a torch with the stable headers, without importing it.
-
-    pip's isolated build hides the target environment from `sys.path` but runs its interpreter, so
-    an installed torch is still in reach and need not be downloaded again.
-    """
-    for folder in [*sys.path, *site.getsitepackages(), site.getusersitepackages()]:
-        spec = importlib.machinery.PathFinder.find_spec("torch", [folder])
-        for found in distributions(name="torch", path=[folder]):
-            if spec and spec.origin and Version(found.version) >= Version(f"{OLDEST_TORCH}.dev0"):
-                return Path(spec.origin).parent
-    return None
 
 
 def compile_extension(output: Path) -> None:
     import numpy
 
-    torch = find_torch()
-    if torch is None:
-        raise RuntimeError(f"Building shmloader needs torch {OLDEST_TORCH} or later installed.")
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     flags = [*FLAGS, "-iquote", str(SOURCES), *shlex.split(os.environ.get("CXXFLAGS", ""))]
-    for headers in (torch / "include", numpy.get_include(), sysconfig.get_path("include")):
+    for headers in (numpy.get_include(), sysconfig.get_path("include")):
         flags += ["-isystem", str(headers)]
-    # No run path: `import torch` has loaded libtorch_cpu by the time that we need it.
-    if sys.platform == "darwin":
-        libraries = ["-undefined", "dynamic_lookup"]
-    else:
-        libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lrt"]
+    # The extension links to no torch: csrc/torch/c_api.cpp finds the one that is running.
+    libraries = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl", "-lrt"]
 
     def run(*arguments: str | Path) -> None:
         try:
@@ -81,9 +62,6 @@ def compile_extension(output: Path) -> None:
 
 
 class BuildHook(BuildHookInterface):
-    def dependencies(self) -> list[str]:
-        return [] if sys.platform == "win32" or find_torch() else [f"torch>={OLDEST_TORCH}"]
-
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if sys.platform == "win32":
             # Not "any": this wheel has no extension, and must not install elsewhere.
@@ -92,10 +70,10 @@ class BuildHook(BuildHookInterface):
             compile_extension(SOURCES.parent / IN_PACKAGE)
         else:
             self.scratch = tempfile.TemporaryDirectory()
-            output = Path(self.scratch.name, "_C.abi3.so")
+            output = Path(self.scratch.name, "_C.so")
             compile_extension(output)
             build_data["force_include"][str(output)] = IN_PACKAGE
-            build_data.update(pure_python=False, tag=f"cp310-abi3-{platform_tag()}")
+            build_data.update(pure_python=False, tag=f"{PYTHON_TAG}-{platform_tag()}")
 
 
 def platform_tag() -> str:

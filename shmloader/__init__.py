@@ -1,7 +1,14 @@
 """A drop-in PyTorch DataLoader whose workers hand batches over in shared-memory rings."""
 
+__version__ = "0.1.0"
+
 # First, because under `python -m shmloader run` importing torch imports our modules.
-import torch as _torch  # noqa: F401
+import torch as _torch
+
+if _torch.__version__ < "2.6.0.dev0":
+    raise ImportError(
+        f"shmloader needs torch 2.6 or later, and this is {_torch.__version__}. Upgrade torch."
+    )
 
 from ._aliases import publish as _publish
 from ._datasets import CachedDataset, SharedList

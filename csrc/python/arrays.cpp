@@ -6,6 +6,10 @@
 
 #include "python/leaf_memory.h"
 
+#if NPY_ABI_VERSION < 0x02000000
+#define PyDataType_METADATA(dtype) ((dtype)->metadata)
+#endif
+
 namespace shmloader::arrays {
 namespace {
 

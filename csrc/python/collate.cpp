@@ -104,7 +104,7 @@ class Collation {
     return column;
   }
 
-  // Reading a tensor through the stable ABI costs more than torch takes to stack a small one.
+  // Describing a tensor costs more than torch takes to stack a small one.
   bool is_torchs_job(const Items& items) const {
     if (as_arrays_ || !loans::are_recycled()) return false;
     const uint64_t row_bytes = tensors::byte_count(items[0]);

@@ -1,14 +1,20 @@
 #include "python/leaf_memory.h"
 
-// Python 3.10 has this function and slot, but its limited API names them only from 3.11.
-#if Py_LIMITED_API < 0x030B0000
-extern "C" int PyBuffer_FillInfo(void* view, PyObject*, void*, Py_ssize_t, int readonly, int flags);
-#endif
-
 namespace shmloader {
 namespace {
 
+// The stable ABI has this slot, struct and these flags from Python 3.11. Python 3.10 has the same.
 constexpr int kGetBufferSlot = 1;
+constexpr int kWantsFormat = 0x4, kWantsShape = 0x8, kWantsStrides = 0x10;
+struct Buffer {
+  void* data;
+  PyObject* owner;
+  Py_ssize_t size, item_size;
+  int is_read_only, rank;
+  const char* format;
+  Py_ssize_t *shape, *strides, *suboffsets;
+  void* internal;
+};
 
 struct Memory {
   explicit Memory(LeaseRef held) : lease(std::move(held)) {}
@@ -22,10 +28,20 @@ struct Memory {
   LeaseRef lease;
 };
 
-int get_buffer(PyObject* self, void* view, int flags) {
+int get_buffer(PyObject* self, Buffer* view, int flags) {
   const LeaseRef& lease = py::Class<Memory>::of(self).lease;
-  return PyBuffer_FillInfo(view, self, lease->data(), static_cast<Py_ssize_t>(lease->size()), 0,
-                           flags);
+  *view = {lease->data(),
+           py::Ref::borrow(self).release(),
+           static_cast<Py_ssize_t>(lease->size()),
+           1,
+           false,
+           1,
+           flags & kWantsFormat ? "B" : nullptr,
+           flags & kWantsShape ? &view->size : nullptr,
+           flags & kWantsStrides ? &view->item_size : nullptr,
+           nullptr,
+           nullptr};
+  return 0;
 }
 
 }  // namespace

@@ -18,6 +18,16 @@ py::Ref bind_torch(PyObject* arguments) {
   return py::none();
 }
 
+py::Ref use_stable_abi(PyObject* find_operator) {
+  tensors::use_stable_abi(find_operator);
+  return py::none();
+}
+
+py::Ref use_dlpack(PyObject* arguments) {
+  tensors::use_dlpack(arguments);
+  return py::none();
+}
+
 py::Ref transport(PyObject*) {
   return py::Ref(PyUnicode_FromString(SharedFile::create(0).is_memfd() ? "memfd" : "posix"));
 }
@@ -108,6 +118,8 @@ py::Ref unpack(PyObject* message) { return objects::decode_bytes(py::view_of(mes
 
 py::Ref create_module() {
   static PyMethodDef functions[] = {py::function<bind_torch>("bind_torch"),
+                                    py::function<use_stable_abi, METH_O>("use_stable_abi"),
+                                    py::function<use_dlpack>("use_dlpack"),
                                     py::function<transport>("transport"),
                                     py::function<watch_cgroups>("watch_cgroups"),
                                     py::function<create_file>("create_file"),

@@ -1,12 +1,13 @@
 // Small helpers over CPython's limited API. All need the GIL unless they say otherwise.
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
+// Use no `#` in an argument format: built with the headers of Python 3.13, it fails on older ones.
 #include <Python.h>
 #include <unistd.h>
 
 #include <exception>
 #include <new>
+#include <stdexcept>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -73,6 +74,12 @@ inline Ref memory_view(std::string_view bytes) {
 }
 inline void check(int status) {
   if (status < 0) throw Error{};
+}
+
+// An interned string that is never freed.
+inline PyObject* name(const char* text) { return Ref(PyUnicode_InternFromString(text)).release(); }
+inline Ref call_method(PyObject* object, PyObject* method) {
+  return Ref(PyObject_CallMethodObjArgs(object, method, nullptr));
 }
 
 // The contents of a bytes object.

@@ -47,19 +47,15 @@ void fill_rows(const Column& column, int64_t first, int64_t end, uint64_t total_
 std::vector<Leaf> Stacker::describe(PyObject* tuple) {
   std::vector<Leaf> leaves;
   const Py_ssize_t count = PyTuple_Size(tuple);
-  const auto all = [&](bool (*test)(PyObject*)) {
-    for (Py_ssize_t i = 0; i < count; ++i) {
-      if (!test(PyTuple_GetItem(tuple, i))) return false;
-    }
-    return count > 0;
-  };
+  Py_ssize_t array_count = 0;
+  while (array_count < count && arrays::is_plain(PyTuple_GetItem(tuple, array_count)))
+    ++array_count;
   leaves.reserve(static_cast<size_t>(count));
-  if (all(arrays::is_plain)) {
+  if (array_count == count) {
     for (Py_ssize_t i = 0; i < count; ++i) {
       leaves.push_back(arrays::describe(PyTuple_GetItem(tuple, i)));
     }
-  } else if (all(tensors::is_bare) && tensors::is_plain(PyTuple_GetItem(tuple, 0))) {
-    // torch's dispatcher vets the others: it resolves lazy bits and refuses other layouts.
+  } else if (tensors::can_inspect(tuple)) {
     try {
       for (tensors::Inspected& each : tensors::inspect(tuple)) {
         leaves.push_back(std::move(each.leaf));
@@ -68,6 +64,7 @@ std::vector<Leaf> Stacker::describe(PyObject* tuple) {
     } catch (const py::Error&) {
       if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) throw;
       PyErr_Clear();
+    } catch (const std::runtime_error&) {  // torch decides what becomes of such a tensor.
     }
   }
   objects_.push_back(py::Ref::borrow(tuple));

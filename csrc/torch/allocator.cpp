@@ -3,17 +3,18 @@
 // Its tensors stay ordinary in every other way.
 #include "torch/allocator.h"
 
-#include <torch/csrc/stable/c/shim.h>
-
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
 
 #include "ipc/loans.h"
 #include "memory/import_table.h"
+#include "torch/c_api.h"
 
 namespace shmloader::tensors {
 namespace {
+
+using namespace libtorch;
 
 constexpr char kLibrary[] = "libc10.so";
 
@@ -33,10 +34,10 @@ void on_free(void* data) {
 
 bool tensors_are_freed_through_us() {
   const int64_t size = 64, stride = 1;
-  AtenTensorHandle tensor;
+  AtenTensorOpaque* tensor;
   void* data = nullptr;
   if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
-                               aoti_torch_device_type_cpu(), -1, &tensor) != AOTI_TORCH_SUCCESS) {
+                               aoti_torch_device_type_cpu(), -1, &tensor) != 0) {
     return false;
   }
   aoti_torch_get_data_ptr(tensor, &data);

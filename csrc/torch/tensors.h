@@ -1,4 +1,4 @@
-// The torch extension proper: tensors to leaves and back, through LibTorch's stable ABI.
+// The torch extension proper: tensors to leaves and back, by one of the routes in handoff.h.
 #pragma once
 
 #include "python/pyapi.h"
@@ -14,6 +14,9 @@ namespace shmloader::tensors {
 
 // Takes the Python objects that this file calls; see shmloader/_base/extension.py.
 void bind(PyObject* arguments);
+// One of these follows, and chooses the route.
+void use_stable_abi(PyObject* find_operator);
+void use_dlpack(PyObject* arguments);
 
 // Of the class torch.Tensor, or a subclass.
 bool is_tensor(PyObject* object);
@@ -27,15 +30,18 @@ uint64_t byte_count(PyObject* tensor);
 
 struct Inspected {
   Leaf leaf;
-  std::shared_ptr<void> owner;  // Keeps leaf.data valid.
+  std::shared_ptr<void> owner;  // With the tensor itself, keeps leaf.data valid.
 };
 
-// Describes a list or tuple of tensors in one call. Throws unless all are dense and on the CPU.
+// Whether `inspect` will either describe this tuple's items exactly or throw.
+bool can_inspect(PyObject* tuple);
+// Describes a list or tuple of plain tensors, or a tuple that `can_inspect` accepts.
 std::vector<Inspected> inspect(PyObject* sequence);
 
 struct Blueprint {
   Leaf* leaf;
-  LeaseRef lease;  // Without one, the tensor is an ordinary one, and `leaf` gets its address.
+  LeaseRef
+      lease;  // Without one, `leaf` must be contiguous, and gets the address of an ordinary tensor.
 };
 
 // A list of new tensors, each with a storage of its own that holds the lease.
@@ -43,8 +49,9 @@ py::Ref make(const std::vector<Blueprint>& blueprints);
 // Makes `tensor`, which looks like `leaf`, a view at byte `offset` of the storage of `base`.
 void share_storage(PyObject* tensor, const Leaf& leaf, PyObject* base, uint64_t offset);
 
+using Loop = std::function<void(int64_t first, int64_t end)>;
 // Calls `body` for parts of the range from 0 to `count`, on torch's threads. Needs no GIL.
-void in_parallel(int64_t count, const std::function<void(int64_t, int64_t)>& body);
+void in_parallel(int64_t count, const Loop& body);
 
 // A uint8 tensor of `size` bytes at `data`.
 Leaf byte_leaf(char* data, uint64_t size);

@@ -2,12 +2,13 @@
 
 from . import cgroups, fields, machine, object_graph, rng, seeding, torch_private
 from .arguments import require_callable, require_int
-from .extension import AVAILABLE, native
+from .extension import AVAILABLE, HANDOFF, native
 from .fingerprint import Fingerprint
 from .shadow import Shadows
 
 __all__ = [
     "AVAILABLE",
+    "HANDOFF",
     "Fingerprint",
     "Shadows",
     "cgroups",

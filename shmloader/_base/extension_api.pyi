@@ -112,7 +112,19 @@ class WorkerPort:
     ) -> bool:
         """Sends a result, and returns whether it did not fit into the ring."""
 
-def bind_torch(tensor: type, strided: torch.layout, inspect: object, make: object, /) -> None: ...
+def bind_torch(library: bytes, tensor: type, strided: torch.layout, /) -> None:
+    """`library` is the path of a loaded file that links to LibTorch. A `use_` call must follow."""
+
+def use_stable_abi(find_operator: Callable[[str], object], /) -> None: ...
+def use_dlpack(
+    from_dlpack: object,
+    empty: object,
+    cpu: torch.device,
+    dtypes: list[tuple[torch.dtype, int, int, int]],
+    /,
+) -> None:
+    """Each dtype comes with torch's number for it, its size, and its DLPack code or -1."""
+
 def transport() -> str: ...
 def watch_cgroups(*limit_usage_stat: tuple[int, str, str]) -> None: ...
 def create_file(size: int, /) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -30,6 +31,9 @@ collate_tensors = collate.collate_tensor_fn
 collate_arrays = collate.collate_numpy_array_fn
 reduce_tensor: Callable[[Any], Any] = reductions.reduce_tensor
 reduce_storage: Callable[[Any], Any] = reductions.reduce_storage
+from_dlpack = torch._C._from_dlpack
+# The path of a loaded library that links to LibTorch.
+LIBRARY = os.fsencode(torch._C.__file__)
 
 
 class BaseIterator(dataloader._BaseDataLoaderIter):
@@ -229,6 +233,11 @@ def native_callable(operator: Any) -> Any:
     return operator._op
 
 
+def dtype_number(dtype: torch.dtype) -> int:
+    """What LibTorch calls it. An operator takes a dtype for an integer."""
+    return int(outside_modes(torch.ops.aten.add.int, dtype, 0))
+
+
 def replace_tensor_data(reduced: Any, rebuild: Callable[..., Any], arguments: Any) -> Any:
     """Changes how a subclass's default `__reduce_ex__` result rebuilds its dense data."""
     dense = (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3)
@@ -262,7 +271,7 @@ def tensors_in(arguments: Any) -> list[torch.Tensor]:
 
 
 def can_move_storage() -> bool:
-    """False on torch 2.11."""
+    """False up to torch 2.11."""
     return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import multiprocessing
 import os
@@ -10,7 +9,6 @@ import platform
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +16,8 @@ import psutil
 import torch
 from torch.utils.data import TensorDataset
 
-from shmloader._base import AVAILABLE, cgroups, fields, native
+import shmloader
+from shmloader._base import AVAILABLE, HANDOFF, cgroups, fields, native
 from shmloader._loader import DataLoader
 
 _MOST_WORKERS = 16
@@ -42,11 +41,13 @@ def doctor() -> int:
 
 
 def _facts() -> Iterator[tuple[str, Callable[[], object]]]:
-    yield "shmloader", _version
+    yield "shmloader", lambda: shmloader.__version__
     yield "Python", lambda: f"{platform.python_version()} on {platform.platform()}"
     yield "torch", lambda: torch.__version__
     yield "NumPy", lambda: np.__version__
     yield "transport", native.transport if AVAILABLE else lambda: "torch's own workers"
+    if AVAILABLE:
+        yield "hand-off", lambda: HANDOFF
     yield "start method", multiprocessing.get_start_method
     if sys.platform != "win32":
         yield "descriptors", lambda: _limit("NOFILE", "ulimit -n", str)
@@ -68,12 +69,6 @@ def _facts() -> Iterator[tuple[str, Callable[[], object]]]:
             f"num_workers={min(_usable_cpus(), _MOST_WORKERS)}, shared among this machine's ranks"
         ),
     )
-
-
-def _version() -> str:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return metadata.version("shmloader")
-    return "a checkout that is not installed"
 
 
 def _limit(name: str, setting: str, show: Callable[[int], str]) -> str:

@@ -1,7 +1,10 @@
+import os
 import sys
 
 import pytest
+import torch
 
+import shmloader
 from support.processes import environment, run
 
 CLI = [sys.executable, "-m", "shmloader"]
@@ -71,8 +74,16 @@ def test_doctor_reports_the_limits_and_passes(transport):
     lines = run([*CLI, "doctor"]).stdout.splitlines()
     facts = {line[:18].strip(): line[19:] for line in lines}
     assert (facts["transport"], facts["self-test"]) == (transport, "passed")
+    has_stable_abi = torch.__version__ >= "2.11" and "SHMLOADER_HANDOFF" not in os.environ
+    assert facts["hand-off"] == ("stable ABI" if has_stable_abi else "DLPack")
     assert {"torch", "descriptors", "/dev/shm", "mappings", "cgroup memory"} <= set(facts)
     assert not any(value.startswith("unknown") for value in facts.values())
+
+
+def test_doctor_names_the_version_and_the_hand_off():
+    report = run([*CLI, "doctor"], SHMLOADER_HANDOFF="dlpack").stdout
+    assert f"shmloader          {shmloader.__version__}\n" in report
+    assert "hand-off           DLPack\n" in report
 
 
 def test_doctor_fails_where_the_pool_cannot_run():
