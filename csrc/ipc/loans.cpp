@@ -38,8 +38,8 @@ void* from_heap(size_t size, size_t alignment) {
 
 }  // namespace
 
-std::shared_ptr<RingWriter>& worker_ring() {
-  static auto& ring = *new std::shared_ptr<RingWriter>;
+WorkerRing& worker_ring() {
+  static auto& ring = *new WorkerRing;
   return ring;
 }
 

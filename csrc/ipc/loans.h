@@ -10,8 +10,22 @@
 
 namespace shmloader {
 
-// The ring of this worker; null in any other process.
-std::shared_ptr<RingWriter>& worker_ring();
+// Points to the ring of this worker, and is null in any other process. Threads that the user's
+// script started may look while it is set. Only a new child of a fork may set it a second time.
+class WorkerRing {
+ public:
+  void operator=(std::shared_ptr<RingWriter> ring) {
+    owner_.swap(ring);
+    ring_ = owner_.get();
+  }
+  operator RingWriter*() const { return ring_; }
+  RingWriter* operator->() const { return ring_; }
+
+ private:
+  std::shared_ptr<RingWriter> owner_;
+  std::atomic<RingWriter*> ring_{nullptr};
+};
+WorkerRing& worker_ring();
 
 // Memory for a leaf that we fill ourselves. A large one comes from this thread's lender, or from
 // the ring if this is a worker.

@@ -31,6 +31,11 @@ RingReader::RingReader(uint64_t initial_bytes)
   warm_.add(segments().back());
 }
 
+int RingReader::fd() const {
+  ForkLock lock;
+  return file().fd();
+}
+
 RingReader::Usage RingReader::usage() {
   ForkLock lock;
   reclaim_inherited();

@@ -18,7 +18,7 @@ class RingReader final : public Ring {
 
   explicit RingReader(uint64_t initial_bytes);
 
-  int fd() const { return file().fd(); }
+  int fd() const;
   // Whether users may be given ring memory. Safe forks rest on Linux's copy-on-write and hole
   // punching, so the portable path copies every leaf out on arrival.
   // So does a process in which kept batches pin many mappings, one from each fork that they met.

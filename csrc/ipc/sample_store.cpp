@@ -77,9 +77,7 @@ bool SampleStore::commit(Span span) {
   } catch (const Shortage&) {
     return false;
   }
-  const uint64_t first_page = span.offset / page_size() * page_size();
-  if (span.size >= 16 * page_size())
-    mapping_.prefault({first_page, span.end() - first_page}, false);
+  if (span.size >= 16 * page_size()) mapping_.prefault(whole_pages(span), false);
   return true;
 }
 

@@ -1,10 +1,12 @@
 #include "ipc/worker_link.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
 #include <cerrno>
 #include <chrono>
+#include <climits>
 #include <cmath>
 #include <system_error>
 
@@ -49,14 +51,16 @@ Link::Link(Side side, const SharedFile& file, Fd bell)
       mapping_(file, {0, file.size()}),
       shared_(*reinterpret_cast<Shared*>(mapping_.at(0))),
       out_(shared_.sent_by(side == Side::kWorker, mapping_.span().size)),
-      in_(shared_.sent_by(side != Side::kWorker, mapping_.span().size)) {}
+      in_(shared_.sent_by(side != Side::kWorker, mapping_.span().size)) {
+  fcntl(bell_.get(), F_SETFL, O_NONBLOCK);  // On macOS, send() may block in spite of MSG_DONTWAIT.
+}
 
 Status& Link::status() const { return shared_.status; }
 
 void Link::wake_peer() {
   std::atomic<bool>& asleep = shared_.asleep(side_ != Side::kWorker);
   // A failure means that the peer is gone, or has unread wake-ups already.
-  if (asleep && asleep.exchange(false)) ::send(bell(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (asleep && asleep.exchange(false)) ::send(bell(), "", 1, MSG_NOSIGNAL);
 }
 
 void Link::send(std::string_view head, std::string_view body) {
@@ -123,7 +127,8 @@ int Link::sleep_until(const std::vector<Link*>& links, double timeout_s, Check c
     set_asleep(true);
     std::optional<int> result = check();
     if (!result) {
-      const double left_ms = std::max(0.0, std::ceil((deadline - monotonic_seconds()) * 1000));
+      const double left_ms =
+          std::clamp<double>(std::ceil((deadline - monotonic_seconds()) * 1000), 0, INT_MAX);
       const int rung = poll(bells.data(), static_cast<nfds_t>(bells.size()),
                             timeout_s < 0 ? -1 : static_cast<int>(left_ms));
       if (rung < 0 && errno != EINTR) {
@@ -134,7 +139,7 @@ int Link::sleep_until(const std::vector<Link*>& links, double timeout_s, Check c
       for (const pollfd& bell : bells) {
         if (rung <= 0 || bell.revents == 0) continue;
         char rings[64];
-        const ssize_t size = recv(bell.fd, rings, sizeof rings, MSG_DONTWAIT);
+        const ssize_t size = recv(bell.fd, rings, sizeof rings, 0);
         if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR)) result = kHungUp;
       }
       if (!result) result = check();

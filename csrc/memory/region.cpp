@@ -11,10 +11,14 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <system_error>
 
 #ifdef __linux__
 #include <sys/syscall.h>
+#endif
+#ifdef __APPLE__
+#include <mach/vm_inherit.h>
 #endif
 
 namespace shmloader {
@@ -64,6 +68,7 @@ Fd open_memfd() {
 Fd open_unlinked_shm() {
   static std::atomic<unsigned> counter{0};
   for (;;) {
+    // At most 26 characters. macOS allows 31.
     const auto name = "/shml" + std::to_string(getpid()) + "." + std::to_string(counter++);
     Fd fd(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
     if (fd.get() >= 0) {
@@ -113,6 +118,11 @@ Shortage::Shortage(uint64_t needed_bytes, const std::string& cause)
 uint64_t page_size() {
   static const auto size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
   return size;
+}
+
+Span whole_pages(Span span) {
+  const uint64_t start = span.offset / page_size() * page_size();
+  return {start, round_up(span.end(), page_size()) - start};
 }
 
 bool address_space_is_limited() { return soft_limit(RLIMIT_AS) != UINT64_MAX; }
@@ -177,6 +187,8 @@ void SharedFile::punch([[maybe_unused]] Span span) const noexcept {
 #endif
 }
 
+#ifdef __linux__
+
 bool SharedFile::write(uint64_t offset, std::string_view bytes) const noexcept {
   while (!bytes.empty()) {
     const ssize_t done = pwrite(fd(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
@@ -196,6 +208,24 @@ void SharedFile::read(Span span, char* to) const {
     at += static_cast<uint64_t>(done);
   }
 }
+
+#else  // On macOS, shared memory can be mapped, but neither read nor written.
+
+bool SharedFile::write(uint64_t offset, std::string_view bytes) const noexcept {
+  try {
+    const Mapping view(*this, whole_pages({offset, bytes.size()}));
+    std::memcpy(view.at(offset), bytes.data(), bytes.size());
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+void SharedFile::read(Span span, char* to) const {
+  std::memcpy(to, Mapping(*this, whole_pages(span)).at(span.offset), span.size);
+}
+
+#endif
 
 Mapping::Mapping(const SharedFile& file, Span span) : span_(span) {
   void* base = mmap(nullptr, span.size, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(),
@@ -247,6 +277,10 @@ bool Mapping::free_some_parked() noexcept {
 }
 
 void Mapping::make_private(const SharedFile& file) noexcept {
+#ifdef __APPLE__
+  // macOS refuses a private mapping of shared memory, but can give a child a copy of a shared one.
+  if (minherit(base_, span_.size, VM_INHERIT_COPY) == 0) return;
+#endif
   if (is_private_ || !data_limit_has_room(span_.size)) return;
   const auto remap = [&](int sharing) {
     return mmap(base_, span_.size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file.fd(),

@@ -32,6 +32,8 @@ class Shortage : public std::runtime_error {
 // A size as messages print it.
 std::string in_mib(uint64_t bytes);
 uint64_t page_size();
+// The pages that `span` touches.
+Span whole_pages(Span span);
 bool address_space_is_limited();
 // The size to give a file that may one day hold all of memory, within `ulimit -f`.
 uint64_t largest_file_size();
@@ -63,6 +65,7 @@ class SharedFile {
 
   int fd() const { return fd_.get(); }
   int release() { return fd_.release(); }
+  // macOS rounds it up to whole pages.
   uint64_t size() const;
   // Known only in the process that created the file.
   bool is_memfd() const { return is_memfd_; }
@@ -71,9 +74,9 @@ class SharedFile {
   // system is full, and throws Shortage if memory is.
   [[nodiscard]] bool try_commit(Span span) const;
   void commit(Span span) const;
-  // Gives the pages of `span` back to the OS, where it can take them.
+  // Gives the pages of `span` back to the OS. macOS keeps them until the file goes.
   void punch(Span span) const noexcept;
-  // These copy without a mapping. `write` returns false if the file cannot take the bytes.
+  // These leave no mapping. `write` returns false if the file cannot take the bytes.
   [[nodiscard]] bool write(uint64_t offset, std::string_view bytes) const noexcept;
   void read(Span span, char* to) const;
 
@@ -96,7 +99,8 @@ class Mapping {
   // Fills page tables in one call instead of one fault a page. Only a hint.
   void prefault(Span span, bool written_before) const noexcept;
   // Turns the mapping copy-on-write in one atomic step, keeping its address and contents. Where
-  // the system refuses, or `ulimit -d` would leave the program no room, it stays shared.
+  // the system refuses, or `ulimit -d` would leave the program no room, it stays shared. On macOS
+  // it always does, and a forked child gets a copy.
   void make_private(const SharedFile& file) noexcept;
   bool is_private() const { return is_private_; }
   // How many mappings of this process are private.

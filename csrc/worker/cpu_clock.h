@@ -3,6 +3,7 @@
 
 namespace shmloader {
 
+// For one thread at a time.
 class CpuClock {
  public:
   struct Split {

@@ -1,20 +1,15 @@
 #include "worker/lifeline.h"
 
-#include <fcntl.h>
-#include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
-#include <cstdio>
 #include <cstdlib>
 #include <system_error>
 
 #include "memory/quiet_thread.h"
+#include "worker/consumer_watch.h"
 
-#ifdef __linux__
-#include <sys/syscall.h>
-#endif
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -23,41 +18,17 @@ namespace shmloader {
 namespace {
 
 // Each is set once, before the thread or handler that reads it.
+auto& wait_for_consumers_end = *new std::function<void()>;
 struct {
-  pid_t parent;
-  int consumer_fd;
-  int bell;
-} watched;
-struct {
-  pid_t worker;
+  pid_t worker, consumer;
   Status* status;
   void (*interrupt)();
-  char consumer_status_file[32];
 } signals;
 
 void* watch(void*) {
-  // The bell hangs up when the consumer dies, unless a process that it forked holds a copy. Its
-  // pidfd has no such gap; without one, look for a new parent now and then.
-  pollfd ends[] = {{watched.bell, 0, 0}, {watched.consumer_fd, POLLIN, 0}};
-  const int timeout_ms = watched.consumer_fd >= 0 ? -1 : 250;
-  while (poll(ends, 2, timeout_ms) <= 0 && getppid() == watched.parent) {
-  }
+  wait_for_consumers_end();
   kill(getpid(), SIGKILL);
   return nullptr;
-}
-
-// Reads the consumer's handler mask from /proc, with async-signal-safe calls only.
-bool consumer_catches_sigterm() {
-  const Fd file(open(signals.consumer_status_file, O_RDONLY | O_CLOEXEC));
-  static char text[8192];
-  const ssize_t size = read(file.get(), text, sizeof text - 1);
-  if (size <= 0) return false;
-  text[size] = '\0';
-  const char* mask = std::strstr(text, "SigCgt:");
-  const char* end = mask ? std::strchr(mask, '\n') : nullptr;
-  if (end == nullptr) return false;
-  const char digit = end[-1 - (SIGTERM - 1) / 4];
-  return ((digit <= '9' ? digit - '0' : digit - 'a' + 10) >> (SIGTERM - 1) % 4) & 1;
 }
 
 bool survives(int number, const siginfo_t& info) {
@@ -69,7 +40,8 @@ bool survives(int number, const siginfo_t& info) {
   if (info.si_pid == signals.worker) return false;
   // A trainer that handles SIGTERM wants to finish its step, and the whole group got the signal.
   const OnSigterm policy = signals.status->on_sigterm;
-  return policy == OnSigterm::kIgnore || (policy != OnSigterm::kDie && consumer_catches_sigterm());
+  return policy == OnSigterm::kIgnore ||
+         (policy != OnSigterm::kDie && catches_sigterm(signals.consumer));
 }
 
 void handle(int number, siginfo_t* info, void*) {
@@ -83,12 +55,8 @@ void handle(int number, siginfo_t* info, void*) {
 
 }  // namespace
 
-void die_with_consumer([[maybe_unused]] pid_t consumer, const Link& link) {
-  watched = {getppid(), -1, link.bell()};
-#if defined(__linux__) && defined(SYS_pidfd_open)
-  watched.consumer_fd = static_cast<int>(syscall(SYS_pidfd_open, consumer, 0));
-  if (watched.consumer_fd < 0 && errno == ESRCH) kill(getpid(), SIGKILL);
-#endif
+void die_with_consumer(pid_t consumer, const Link& link) {
+  wait_for_consumers_end = watch_consumer(consumer, link.bell());
   const int error = start_quiet_thread(watch);
   if (error != 0) {
     throw std::system_error(error, std::generic_category(),
@@ -100,8 +68,7 @@ void meet_signals_for(pid_t consumer, const Link& link, void (*interrupt)()) {
   signals.interrupt = interrupt;
   signals.worker = getpid();
   signals.status = &link.status();
-  std::snprintf(signals.consumer_status_file, sizeof signals.consumer_status_file,
-                "/proc/%d/status", consumer);
+  signals.consumer = consumer;
 }
 
 void install_handler(int number) {

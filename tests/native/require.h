@@ -13,3 +13,5 @@
 
 // Sends random views through layouts and parcels, and compares what arrives.
 void parcels_round_trip();
+// Uses from several threads at once all that the GIL would otherwise guard.
+void threads_need_no_outer_lock();

@@ -187,5 +187,6 @@ int main() {
     ring_never_reuses_a_leased_span(pace);
   }
   parcels_round_trip();
-  std::puts("channel, link, ring and parcels passed");
+  threads_need_no_outer_lock();
+  std::puts("channel, link, ring, parcels and threads passed");
 }
