@@ -20,6 +20,7 @@ enum class OnSigterm : uint32_t { kDieUnlessConsumerCatches, kIgnore, kDie };
 struct Status {
   std::atomic<bool> stop;             // Consumer: finish the current sample and exit.
   std::atomic<bool> trim;             // Consumer: give your spare memory back to the OS.
+  std::atomic<bool> stack_wanted;     // Consumer: write your Python stack.
   std::atomic<bool> interrupted;      // Worker: Ctrl-C was pressed during the current task.
   std::atomic<OnSigterm> on_sigterm;  // Consumer.
   std::atomic<bool> started;          // Worker: it is ready for its first task.

@@ -166,6 +166,11 @@ class ConsumerPort {
     return py::none();
   }
 
+  py::Ref want_stack(PyObject* wanted) {
+    if (link_) link_->status().stack_wanted = wanted == Py_True;
+    return py::none();
+  }
+
   py::Ref obey_sigterm(PyObject*) {
     if (link_) link_->status().on_sigterm = OnSigterm::kDie;
     return py::none();
@@ -239,6 +244,7 @@ void add_consumer_classes(PyObject* module) {
       Port::method<&ConsumerPort::hung_up>("hung_up"),
       Port::method<&ConsumerPort::times>("times"),
       Port::method<&ConsumerPort::ignore_sigterm>("ignore_sigterm"),
+      Port::method<&ConsumerPort::want_stack, METH_O>("want_stack"),
       Port::method<&ConsumerPort::obey_sigterm>("obey_sigterm"),
       Port::method<&ConsumerPort::request_stop>("request_stop"),
       Port::method<&ConsumerPort::close>("close"),

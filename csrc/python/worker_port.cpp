@@ -4,6 +4,7 @@
 #include "python/objects.h"
 #include "worker/cpu_clock.h"
 #include "worker/lifeline.h"
+#include "worker/stack_requests.h"
 
 namespace shmloader {
 namespace {
@@ -44,6 +45,18 @@ class WorkerPort {
 
   py::Ref note_sample(PyObject* position) {
     link_->status().sample_number = PyLong_AsLongLong(position) + 1;
+    return py::none();
+  }
+
+  py::Ref on_stack_request(PyObject* callback) {
+    static PyObject* const write_stack = py::Ref::borrow(callback).release();
+    stack_requests::listen(link_->status().stack_wanted, [] {
+      if (!Py_IsInitialized()) return;
+      const PyGILState_STATE state = PyGILState_Ensure();
+      if (stack_requests::claim()) Py_DecRef(PyObject_CallNoArgs(write_stack));
+      PyErr_Clear();
+      PyGILState_Release(state);
+    });
     return py::none();
   }
 
@@ -122,13 +135,15 @@ class WorkerPort {
 
 void add_worker_class(PyObject* module) {
   using Port = py::Class<WorkerPort>;
-  static PyMethodDef methods[] = {Port::method<&WorkerPort::next_task>("next_task"),
-                                  Port::method<&WorkerPort::has_task>("has_task"),
-                                  Port::method<&WorkerPort::note_sample, METH_O>("note_sample"),
-                                  Port::method<&WorkerPort::stop_flag>("stop_flag"),
-                                  Port::method<&WorkerPort::handle_signal>("handle_signal"),
-                                  Port::method<&WorkerPort::publish>("publish"),
-                                  {}};
+  static PyMethodDef methods[] = {
+      Port::method<&WorkerPort::next_task>("next_task"),
+      Port::method<&WorkerPort::has_task>("has_task"),
+      Port::method<&WorkerPort::note_sample, METH_O>("note_sample"),
+      Port::method<&WorkerPort::stop_flag>("stop_flag"),
+      Port::method<&WorkerPort::on_stack_request, METH_O>("on_stack_request"),
+      Port::method<&WorkerPort::handle_signal>("handle_signal"),
+      Port::method<&WorkerPort::publish>("publish"),
+      {}};
   Port::add_to(module, "shmloader._C.WorkerPort", methods);
 }
 

@@ -16,20 +16,21 @@
 namespace shmloader {
 
 // poll() cannot wait for a hang-up alone here: it watches nothing for a descriptor with no events.
-std::function<void()> watch_consumer(pid_t consumer, int bell) {
+std::function<bool()> watch_consumer(pid_t consumer, int bell) {
   struct kevent ends[2];
   EV_SET(&ends[0], consumer, EVFILT_PROC, EV_ADD, NOTE_EXIT, 0, nullptr);
   // With so high a mark, the bell's wake-ups do not reach this queue.
   EV_SET(&ends[1], bell, EVFILT_READ, EV_ADD | EV_CLEAR, NOTE_LOWAT, INT_MAX, nullptr);
   const int queue = kqueue();
   if (queue < 0 || kevent(queue, ends, 2, nullptr, 0, nullptr) < 0) {
-    if (errno == ESRCH) return [] {};
+    if (errno == ESRCH) return [] { return true; };
     throw std::system_error(errno, std::generic_category(), "a worker cannot watch its consumer");
   }
   return [queue] {
-    for (struct kevent end = {}; end.filter != EVFILT_PROC && (end.flags & EV_EOF) == 0;) {
-      if (kevent(queue, nullptr, 0, &end, 1, nullptr) < 0 && errno != EINTR) return;
-    }
+    const timespec timeout = {0, 250'000'000};
+    struct kevent end = {};
+    return kevent(queue, nullptr, 0, &end, 1, &timeout) > 0 &&
+           (end.filter == EVFILT_PROC || (end.flags & EV_EOF) != 0);
   };
 }
 
@@ -62,15 +63,13 @@ bool catches_sigterm(pid_t process) {
 
 namespace shmloader {
 
-std::function<void()> watch_consumer(pid_t consumer, int bell) {
+std::function<bool()> watch_consumer(pid_t consumer, int bell) {
   const pid_t parent = getppid();
   const int pidfd = static_cast<int>(syscall(SYS_pidfd_open, consumer, 0));
-  if (pidfd < 0 && errno == ESRCH) return [] {};
+  if (pidfd < 0 && errno == ESRCH) return [] { return true; };
   return [=] {
     pollfd ends[] = {{bell, 0, 0}, {pidfd, POLLIN, 0}};
-    // Without a pidfd, look for a new parent now and then.
-    while (poll(ends, 2, pidfd >= 0 ? -1 : 250) <= 0 && getppid() == parent) {
-    }
+    return poll(ends, 2, 250) > 0 || (pidfd < 0 && getppid() != parent);
   };
 }
 

@@ -9,6 +9,7 @@
 
 #include "memory/quiet_thread.h"
 #include "worker/consumer_watch.h"
+#include "worker/stack_requests.h"
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -18,7 +19,7 @@ namespace shmloader {
 namespace {
 
 // Each is set once, before the thread or handler that reads it.
-auto& wait_for_consumers_end = *new std::function<void()>;
+auto& consumer_has_ended = *new std::function<bool()>;
 struct {
   pid_t worker, consumer;
   Status* status;
@@ -26,7 +27,7 @@ struct {
 } signals;
 
 void* watch(void*) {
-  wait_for_consumers_end();
+  while (!consumer_has_ended()) stack_requests::serve();
   kill(getpid(), SIGKILL);
   return nullptr;
 }
@@ -56,7 +57,7 @@ void handle(int number, siginfo_t* info, void*) {
 }  // namespace
 
 void die_with_consumer(pid_t consumer, const Link& link) {
-  wait_for_consumers_end = watch_consumer(consumer, link.bell());
+  consumer_has_ended = watch_consumer(consumer, link.bell());
   const int error = start_quiet_thread(watch);
   if (error != 0) {
     throw std::system_error(error, std::generic_category(),

@@ -80,6 +80,7 @@ class ConsumerPort:
         """The next result's kind, id, contents, seconds in the worker, bytes and timing."""
     def claim(self, ticket: int, /) -> bool:
         """Takes back the task that the worker would start next, if this is its ticket."""
+    def want_stack(self, wanted: bool, /) -> None: ...
     def started(self) -> bool: ...
     def interrupted(self) -> bool:
         """Whether Ctrl-C was pressed during its task. After a stop, a second SIGINT raises."""
@@ -105,6 +106,8 @@ class WorkerPort:
     def note_sample(self, position: int, /) -> None: ...
     def stop_flag(self) -> Sequence[int]:
         """One byte, which is set once the worker should exit."""
+    def on_stack_request(self, write_stack: Callable[[], None], /) -> None:
+        """Once for each process. The function runs on a thread of its own."""
     def handle_signal(self, number: int, /) -> None:
         """Installs the worker's handler for SIGINT or SIGTERM."""
     def publish(

@@ -235,17 +235,27 @@ class Dispatcher:
             self._file(self._answers.take(ready))
 
     def _wait(self) -> int:
-        timeout_s = self._settings.timeout_s or math.inf
+        timeout_s, hangs = self._settings.timeout_s or math.inf, self._settings.hangs
         since, wait_s = perf_counter(), min(timeout_s, POLL_S)
-        deadline = since + timeout_s
+        deadline, has_warned = since + timeout_s, False
         while (ready := self._answers.poll(wait_s)) < 0:
             hung_up, now = ready == native.HUNG_UP, perf_counter()
             if (hung_up or now >= self._check_at) and self._watch(hung_up):
                 break
             if now >= deadline:
-                raise RuntimeError(self._describe_timeout())
+                worker, report = self._describe_stuck()
+                raise RuntimeError(
+                    f"DataLoader timed out after {timeout_s} seconds, waiting for {worker}. "
+                    + report
+                )
+            if now - since >= hangs.patience_s and deadline == math.inf and not has_warned:
+                has_warned = True
+                hangs.warn(now - since, *self._describe_stuck(), self._settings.is_forked)
             wait_s = min(deadline - now, POLL_S)
-        self._meter.starved_s += perf_counter() - since
+        waited_s = perf_counter() - since
+        self._meter.starved_s += waited_s
+        if has_warned:
+            hangs.ended(waited_s)
         return ready
 
     def _watch(self, hung_up: bool) -> bool:
@@ -324,13 +334,11 @@ class Dispatcher:
                 text += f", of dataset indices {fields.brief(task.indices())}"
         return f"{text}."
 
-    def _describe_timeout(self) -> str:
+    def _describe_stuck(self) -> tuple[str, str]:
+        """Names the worker whose batch is next, and says what it is doing."""
         worker = next(t.worker for t in self._schedule.undelivered.values() if t.answer is None)
-        return (
-            f"DataLoader timed out after {self._settings.timeout_s} seconds, waiting for worker "
-            f"{worker} (pid {self._meter.pids[worker]}). "
-            + self._pool.describe_stuck(worker, self._describe_work(worker))
-        )
+        report = self._pool.describe_stuck(worker, self._describe_work(worker))
+        return f"worker {worker} (pid {self._meter.pids[worker]})", report
 
     def _read_times(self) -> None:
         for worker in range(min(len(self._meter.pids), self._pool.size)):

@@ -57,9 +57,8 @@ class AutomaticCount(int):
 
 
 def first_count(num_workers: Any) -> Any:
-    if isinstance(num_workers, str) and num_workers != "auto":
-        raise TypeError(f'num_workers must be an int or "auto", not {num_workers!r}')
-    return AutomaticCount(2) if isinstance(num_workers, str) else num_workers
+    is_automatic = isinstance(num_workers, str) and num_workers == "auto"
+    return AutomaticCount(2) if is_automatic else num_workers
 
 
 def asked_to_persist(loader: DataLoader[Any]) -> bool:
@@ -121,6 +120,8 @@ class Options(NamedTuple):
 def check_stock_arguments(**given: Any) -> None:
     """Refuses only values with which stock fails too, later or without naming them."""
     workers, prefetch, timeout = given["num_workers"], given["prefetch_factor"], given["timeout"]
+    if isinstance(workers, str):
+        raise TypeError(f'num_workers must be an int or "auto", not {workers!r}')
     if not isinstance(workers, bool) and workers != 0:
         require_int("num_workers", workers, least=0)
     if workers and prefetch is not True:

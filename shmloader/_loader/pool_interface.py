@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from shmloader._transport import Clocks, Start, Task
 
+from .hangs import HangWatch
 from .receiver import AnswerSource
 from .stages import Pin, ToDevice
 
@@ -61,3 +62,5 @@ class Settings:
     is_iterable: bool = False
     pin: Pin | None = None
     to_device: ToDevice | None = None
+    is_forked: bool = False
+    hangs: HangWatch = field(default_factory=HangWatch)

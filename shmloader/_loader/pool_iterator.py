@@ -63,6 +63,8 @@ class PoolIterator(LoaderIterator):
             self._is_iterable,
             (to_device and to_device.pinning()) or self._stocks_pinning(),
             to_device,
+            context.get_start_method() == "fork",
+            resources_of(loader).hangs,
         )
         ring_bytes, batch_size = int(options.initial_ring_bytes or 0), loader.batch_size or 1024
         life.pool = ProcessPool(job, context, life.rings, ring_bytes, depth, batch_size)

@@ -13,6 +13,7 @@ from typing import Any
 
 from shmloader._transport import RingStore
 
+from .hangs import HangWatch
 from .meter import Meter
 from .options import AutomaticCount, HasOptions
 from .tuner import Tuner
@@ -32,6 +33,7 @@ class Resources:
         self.rings = RingStore()
         self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()
         self.meter = Meter()
+        self.hangs = HangWatch()
         self.tuner: Tuner | None = None
         # Of a loader of another class. Ours have theirs, and pickle it.
         self.epochs = EpochCounter()

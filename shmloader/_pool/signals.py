@@ -13,7 +13,8 @@ from typing import Any
 
 # Blocked from before a worker exists until it has its handlers.
 EARLY = (signal.SIGINT, signal.SIGTERM)
-# Asks a worker for its stack. Nothing dies of it, and schedulers use SIGUSR1 and SIGUSR2.
+# Shows a worker's stack while C code has the GIL. Nothing dies of it, and schedulers use SIGUSR1
+# and SIGUSR2.
 STACK = signal.SIGURG
 
 

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import functools
 import os
-import signal
 import warnings
 from collections import deque
 from time import perf_counter
@@ -31,7 +30,6 @@ from shmloader._transport import (
     codec,
 )
 
-from . import signals
 from .job_pickling import Shipment
 
 _NO_BATCH = None, None, ()
@@ -63,6 +61,7 @@ class Worker:
         self._ended = False
         self._warned = False
         self._is_iterable = job.is_iterable
+        port.on_stack_request(self._write_stack)
         try:
             self._job = job.open() if isinstance(job, Shipment) else job
             self._initialise(worker_id, base_seed)
@@ -146,22 +145,14 @@ class Worker:
             self._before_guess = seeding.global_states() if start.is_guess else ()
             self._host.is_concurrent = bool(start.concurrency)
             self._runner = BatchRunner(self._job, start, self._host)
-            if start.concurrency:
-                self._report_stuck_samples()
         except Exception as error:
             self._epoch_failure = Failure.capture(error, self._where)
 
-    def _report_stuck_samples(self) -> None:
-        """faulthandler shows no coroutine, and does not say which thread has which sample."""
-
-        def report(*_: Any) -> None:
-            if self._runner and self._runner.managed:
-                with contextlib.suppress(OSError):
-                    os.write(self._stack_fd, self._runner.managed.describe_stuck().encode())
-
-        faulthandler.unregister(signals.STACK)
-        signal.signal(signals.STACK, report)
-        faulthandler.register(signals.STACK, self._stack_fd, chain=True)
+    def _write_stack(self) -> None:
+        faulthandler.dump_traceback(self._stack_fd)
+        # faulthandler shows no coroutine, and does not say which thread has which sample.
+        if self._runner and self._runner.managed:
+            os.write(self._stack_fd, self._runner.managed.describe_stuck().encode())
 
     def _answer(self, kind: int, task_id: int, body: Any) -> None:
         started = perf_counter()

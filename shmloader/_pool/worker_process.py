@@ -33,9 +33,12 @@ from .job_pickling import Shipment
 GRACE_S = 5.0
 # What they get where stock gives none: at exit, and after Ctrl-C.
 SHORT_GRACE_S = 0.1
-# As faulthandler shows a thread of an executor that waits for work.
-_IDLE_THREAD = re.compile(r"Thread 0x.*\n.*_fetch/concurrency.py.* in _serve\n(  .*\n)*\n?")
-_STACK_WAIT_S = 0.3
+# As faulthandler shows a thread of an executor that waits for work, and the one that writes stacks.
+_IDLE_THREAD = re.compile(
+    r"(Current t|T)hread 0x.*\n.*(concurrency.py.* in _serve|worker.py.* in _write_stack)\n"
+    r"(  .*\n)*\n?"
+)
+_STACK_WAIT_S = 1.0
 _UNKNOWN_EXIT = 255
 _SERVER_DIED = (
     "The fork server exited before it could start a DataLoader worker, and any error of its own "
@@ -163,8 +166,9 @@ class WorkerProcess:
         """Where the worker is now, or what it wrote as it crashed."""
         if self.process is not None and self.is_alive():
             self._read_stack_pipe()
-            os.kill(self.process.pid or 0, signals.STACK)
+            self.port.want_stack(True)
             wait_readable([self._stack_fd], _STACK_WAIT_S)
+            self.port.want_stack(False)
             time.sleep(0.05)  # It comes in many small writes.
         text = self._read_stack_pipe().partition("\nExtension modules:")[0]
         return _IDLE_THREAD.sub("", text).strip()

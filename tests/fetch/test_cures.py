@@ -129,7 +129,8 @@ def test_numpy_collate_explains_too(workers):
 def test_another_collate_is_blamed_on_a_sample_only_if_its_error_agrees(workers):
     images = Computed(8, lambda _: photo())
     assert "PIL image" in raised(images, workers, collate_fn=lambda s: default_collate(s))[2]
-    assert "PIL image" not in raised(images, workers, collate_fn=lambda s: s[9])[2]
+    whole = raised(images, workers, collate_fn=lambda s: s[9])[2]
+    assert "PIL image" not in whole
 
 
 @pytest.mark.parametrize("error", [NameError("trnsform"), KeyError(6), ConnectionResetError()])

@@ -43,7 +43,7 @@ class RingMachine(RuleBasedStateMachine):
     def start(self):
         job = Job(Commands(), False, False, lambda value: value, False, num_workers=1)
         self.pool = ProcessPool(job, multiprocessing.get_context("fork"), self.rings, 0, 0, 1)
-        self.pool.start(0)
+        self.pool.add(1, 0)
         self.pool.begin(0, Start(0), [])
         self.allocated = 0
 
