@@ -53,8 +53,10 @@ def generators_of(loader: DataLoader[Any]) -> list[torch.Generator]:
 
 
 def rehearse(loader: Any, interlude: Interlude, base_seed: int, rank: int, count: int) -> Guess:
-    twin = _stand_in(loader)
-    with _apart_from_the_program(loader) as default:
+    with contextlib.ExitStack() as stack:
+        stack.callback((shadows := Shadows()).forget)
+        twin = _stand_in(loader, shadows)
+        default = stack.enter_context(_apart_from_the_program(loader))
         for generator, draws in zip([default, twin.generator], interlude.draws, strict=False):
             rng.draw_bytes(generator, draws)
         _advance_epochs(twin, interlude.epoch_steps)
@@ -68,8 +70,8 @@ def rehearse(loader: Any, interlude: Interlude, base_seed: int, rank: int, count
     return Guess(plan.start(0), bodies)
 
 
-def _stand_in(loader: Any) -> Any:
-    shadows, state = Shadows(), vars(loader)
+def _stand_in(loader: Any, shadows: Shadows) -> Any:
+    state = vars(loader)
     if isinstance(loader.dataset, torch.Tensor) or not hasattr(loader.dataset, "__dict__"):
         shadows.share(loader.dataset)  # It could only be copied whole.
     for sampler in reversed(sampler_chain(loader)):

@@ -1,12 +1,18 @@
 """prefetch_next_epoch. The oracle is the same program without it, or stock's."""
 
+import array
+import collections.abc
+import gc
 import itertools
+import logging
 import multiprocessing
 import os
 import random
 import signal
 import threading
+import typing
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -22,6 +28,7 @@ from support.processes import eventually, pids_of, run, script
 
 EARLY = {"num_workers": 2, "prefetch_next_epoch": True}
 MODULES_GENERATOR = np.random.default_rng()
+MODULES_ORDER = []
 
 
 class Scaled:
@@ -154,6 +161,129 @@ def test_the_guess_is_right_once_it_has_seen_the_programs_habits(cls, order):
             )
     assert begun[0] == (0, 0)
     assert begun[2:] == [(4, 4), (4, 4)]
+
+
+class SpawnsSeeds(Sampler):
+    def __init__(self, data):
+        self.seeds = np.random.SeedSequence(0)
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.seeds.spawn(1)[0]).permutation(12).tolist())
+
+
+class HasSlots:
+    __slots__ = ("order", "unset")
+
+    def __init__(self, data):
+        self.order = array.array("i", range(12))
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+class HasBuckets:
+    def __init__(self, data):
+        self.buckets = np.array([list(range(5)), list(range(5, 12))], dtype=object)
+
+    def __iter__(self):
+        for bucket in self.buckets:
+            random.shuffle(bucket)
+            yield from bucket
+
+
+class IsAList(list):
+    def __init__(self, data):
+        super().__init__(range(12))
+
+    def __iter__(self):
+        self.append(self.pop(0))
+        return super().__iter__()
+
+
+class ShufflesAGlobal(collections.abc.Iterable):
+    def __init__(self, data):
+        MODULES_ORDER[:] = range(12)
+
+    def __iter__(self):
+        logging.getLogger(__name__).debug("Shuffling")
+        [random.shuffle(MODULES_ORDER) for _ in range(2)]
+        return iter(MODULES_ORDER)
+
+
+class CountsOnItsClass(ShufflesAGlobal, Sampler[int]):
+    def __init__(self, data):
+        super().__init__(data)
+        CountsOnItsClass.passes, CountsOnItsClass.shifts = 0, itertools.count()
+
+    @classmethod
+    def shift(cls):
+        CountsOnItsClass.passes += 1
+        return cls.passes + next(cls.shifts)
+
+    def __iter__(self):
+        return iter(np.roll(list(super().__iter__()), self.shift()).tolist())
+
+
+class ShufflesTheList:
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        random.shuffle(self.data)
+        return iter(range(12))
+
+
+def with_and_without(program):
+    return program(**EARLY, batch_seed=0), program(num_workers=2, batch_seed=0)
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        SpawnsSeeds,
+        HasSlots,
+        HasBuckets,
+        IsAList,
+        ShufflesAGlobal,
+        CountsOnItsClass,
+        ShufflesTheList,
+    ],
+)
+def test_guessing_leaves_a_sampler_alone_wherever_it_keeps_its_state(cls):
+    def program(**options):
+        random.seed(0)
+        data = list(range(12))
+        with DataLoader(data, 2, sampler=cls(data), **options) as loader:
+            return [list(loader) for _ in range(3)], loader.stats().batches_begun_early
+
+    (got, begun), (want, _) = with_and_without(program)
+    assert_same(got, want)
+    assert begun == (0 if cls is ShufflesTheList else 4)
+
+
+def test_guessing_keeps_no_copy_of_a_samplers_arrays():
+    class Weighs(Sampler):
+        def __init__(self):
+            self.data, self.weights = Scaled(), np.ones(4)
+
+        def __iter__(self):
+            note(self.weights)
+            return iter(range(4))
+
+    class note:  # Classes have no stand-ins.
+        seen: typing.ClassVar = []
+
+        def __init__(self, weights):
+            self.seen.append(weakref.ref(weights))
+
+    gc.disable()
+    try:
+        with DataLoader(range(4), sampler=Weighs(), **EARLY) as loader:
+            list(loader)
+            assert [each() is None for each in note.seen] == [False, True]
+    finally:
+        gc.enable()
 
 
 def counted(loads):
