@@ -33,13 +33,13 @@ class NextEpoch:
         self._interlude: Interlude | None = None
         self._epochs_at_start = epochs_of(loader)
         self._at_guess: tuple[list[int | None], list[bytes]] | None = None
-        self._dataset = _fingerprint(loader)
-        self._changes: list[str] = []
+        # The dataset as the workers got it, and as it was once the sampler had started.
+        self._at_fork = self._in_epoch = Fingerprint({})
         self._misses = 0
         self._has_warned = False
 
-    def epoch_begins(self, loader: DataLoader[Any]) -> bool:
-        """Comes before its first draw. Returns whether the workers' dataset is out of date."""
+    def epoch_begins(self, loader: DataLoader[Any]) -> None:
+        """Comes before its first draw."""
         self._epochs_at_start = epochs_of(loader)
         if self._at_guess is not None:
             (epochs, states), self._at_guess = self._at_guess, None
@@ -48,9 +48,19 @@ class NextEpoch:
                 [step if (step := (now or 0) - (then or 0)) >= 0 else 1 for then, now in pairs],
                 list(map(_count_draws, generators_of(loader), states)),
             )
-        before, self._dataset = self._dataset, _fingerprint(loader)
-        self._changes = before.changes_to(self._dataset)
-        return bool(self._changes and before.unseen_by_workers(self._dataset))
+
+    def workers_started(self, loader: DataLoader[Any]) -> None:
+        self._at_fork = _fingerprint(loader)
+
+    def needs_new_workers(self, loader: DataLoader[Any]) -> bool:
+        """Comes when they would start without the option: a sampler may have set the dataset."""
+        if changes := self._at_fork.unseen_by_workers(_fingerprint(loader)):
+            self._missed(changes)
+        return bool(changes)
+
+    def epoch_has_begun(self, loader: DataLoader[Any]) -> None:
+        """What the sampler has just written to shared memory must not pass for a worker's."""
+        self._in_epoch = _fingerprint(loader)
 
     def guess(self, count: int) -> Guess | None:
         if (loader := self._loader()) is None:
@@ -67,15 +77,23 @@ class NextEpoch:
             return None
 
     def epoch_ended(self) -> None:
-        self._dataset.ignore_what_workers_write()
+        self._in_epoch.ignore_what_workers_write()
 
     def judge(self, is_right: bool) -> bool:
-        is_usable = is_right and not self._changes
-        self._misses = 0 if is_usable else self._misses + 1
-        if self._misses >= _MISSES_BEFORE_WARNING:
-            reason = f"{self._changes[0]} had changed" if self._changes else _OTHER_ORDER
-            self._warn(f"it threw its work away {self._misses} times in a row. Last, {reason}")
+        loader = self._loader()
+        assert loader is not None  # It is starting an epoch.
+        changes = self._in_epoch.changes_to(_fingerprint(loader))
+        if is_usable := is_right and not changes:
+            self._misses = 0
+        else:
+            self._missed(changes)
         return is_usable
+
+    def _missed(self, changes: list[str]) -> None:
+        self._misses += 1
+        if self._misses >= _MISSES_BEFORE_WARNING:
+            reason = f"{changes[0]} had changed" if changes else _OTHER_ORDER
+            self._warn(f"it threw its work away {self._misses} times in a row. Last, {reason}")
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:

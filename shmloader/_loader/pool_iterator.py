@@ -43,10 +43,13 @@ class PoolIterator(LoaderIterator):
         resources_of(loader).lifetimes.add(self._life)
         self._life.exclusively(self._start_workers, loader, plan)
 
-    def _start_workers(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
+    def _start_workers(
+        self, loader: DataLoader[Any], plan: EpochPlan, has_drawn: bool = False
+    ) -> None:
         life, options, tuner = self._life, Options.of(loader), resources_of(loader).tuner
         life.ending, life.asked = INTERRUPTED, None
-        super().__init__(loader, plan.seed)
+        if not has_drawn:
+            super().__init__(loader, plan.seed)
         self._started_with = _fixed_for_a_pool(loader)
         tuner = tuner if tuner and tuner.is_elastic else None
         count = self._num_workers = int(self._num_workers)
@@ -72,8 +75,9 @@ class PoolIterator(LoaderIterator):
             life.pool.add(count, settings.base_seed)
             if not options.prefetch_next_epoch:
                 self._guesser = None
-            elif self._guesser is None:
-                self._guesser = NextEpoch(loader)
+            else:
+                self._guesser = self._guesser or NextEpoch(loader)
+                self._guesser.workers_started(loader)
             life.dispatcher = Dispatcher(life.pool, settings, tuner, self._guesser)
             if life.asked:
                 raise CLOSED()
@@ -100,14 +104,16 @@ class PoolIterator(LoaderIterator):
         life, guesser, self._asked_at = self._life, self._guesser, perf_counter()
         resources_of(loader).tune(loader)
         is_stale = self._started_with != _fixed_for_a_pool(loader)
-        if guesser and guesser.epoch_begins(loader) and not asked_to_persist(loader):
-            is_stale = not guesser.judge(False)  # Without the option, new workers would see it.
-        plan = plan_epoch(loader)
+        if guesser:
+            guesser.epoch_begins(loader)
+        plan, has_drawn = plan_epoch(loader), False
+        if guesser and not asked_to_persist(loader):  # All must be as with new workers.
+            LoaderIterator.__init__(self, loader, plan.seed)
+            has_drawn = True
+            is_stale |= guesser.needs_new_workers(loader)
         if life.dispatcher is None or life.dispatcher.is_torn or life.asked or is_stale:
             life.end(INTERRUPTED)
-            return self._start_workers(loader, plan)
-        if guesser and not asked_to_persist(loader):
-            LoaderIterator.__init__(self, loader, plan.seed)
+            return self._start_workers(loader, plan, has_drawn)
         self._begin_epoch(loader, plan, life.dispatcher, is_first=False)
 
     def _begin_epoch(
@@ -129,6 +135,8 @@ class PoolIterator(LoaderIterator):
         self._meter.watch_caches(self._dataset)
         owned.rings.begin_epoch()
         failed = dispatcher.begin(plan, self._meter, None if is_first else self._shared_seed)
+        if self._guesser:
+            self._guesser.epoch_has_begun(loader)
         self._life.ending, self._meter.start_s = None, perf_counter() - self._asked_at
         if failed is not None:
             raise_error(failed)  # Stock raises a sampler's first error from iter().
@@ -191,5 +199,9 @@ class PoolIterator(LoaderIterator):
 
 def _fixed_for_a_pool(loader: DataLoader[Any]) -> tuple[Any, ...]:
     """The options whose change needs new workers."""
-    options = Options.of(loader)
-    return options.prefetch_next_epoch, options.device, resources_of(loader).tuner
+    options, tuner = Options.of(loader), resources_of(loader).tuner
+    fixed: tuple[Any, ...] = options.prefetch_next_epoch, options.device, tuner
+    if options.prefetch_next_epoch and not asked_to_persist(loader):
+        names = "in_order", "prefetch_factor", "timeout", "pin_memory", "multiprocessing_context"
+        fixed += (*(getattr(loader, name) for name in names), tuner or loader.num_workers)
+    return fixed

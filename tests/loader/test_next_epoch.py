@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import threading
+import time
 import typing
 import warnings
 import weakref
@@ -284,6 +285,51 @@ def test_guessing_keeps_no_copy_of_a_samplers_arrays():
             assert [each() is None for each in note.seen] == [False, True]
     finally:
         gc.enable()
+
+
+class SetsTheScale:
+    epoch = 0
+
+    def __init__(self, data):
+        self.data = data
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.data.scale = self.epoch
+        return iter([[0, 1], [2, 3]])
+
+
+class SetsTheLevel(SetsTheScale):
+    def __iter__(self):
+        self.data.level.value = self.epoch
+        yield from [[0, 1], [2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:prefetch_next_epoch gains nothing")
+@pytest.mark.parametrize("cls", [SetsTheScale, SetsTheLevel])
+def test_what_a_sampler_does_to_the_dataset_as_it_starts_is_seen(cls):
+    def program(**options):
+        data, got = Scaled(), []
+        with DataLoader(data, batch_sampler=cls(data), **options) as loader:
+            for epoch in range(4):
+                loader.set_epoch(epoch)
+                got.append(list(loader))
+                time.sleep(0.05)  # The guessed batches are loaded.
+        return got
+
+    assert_same(*with_and_without(program))
+
+
+def test_settings_that_change_between_epochs_take_effect():
+    dataset = Computed(6, lambda index: time.sleep(0.1 * (index == 0)) or index)
+    with DataLoader(dataset, None, in_order=False, **EARLY) as loader:
+        list(loader)
+        loader.in_order = True
+        assert list(loader) == list(range(6))
+        loader.num_workers = 1
+        assert len(pids_of(iter(loader))) == 1
 
 
 def counted(loads):
