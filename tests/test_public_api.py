@@ -18,18 +18,21 @@ SAVED = json.loads((Path(__file__).with_name("fixtures") / "pickles-1.json").rea
 
 OPTIONS = "initial_ring_bytes=None, batch_seed=None, batch_param_fn=None, max_worker_restarts=0"
 OPTIONS += ", fetch_concurrency=None, max_bad_samples=0, prefetch_next_epoch=False, device=None"
+STOCKS = (
+    "dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, num_workers=0, "
+    "collate_fn=None, pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None, "
+    "multiprocessing_context=None, generator=None, *, prefetch_factor=None, "
+    "persistent_workers=False, pin_memory_device='', in_order=True"
+)
 SIGNATURES = {
     "CachedDataset": "(dataset, max_bytes, transform=None)",
-    "DataLoader": "(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, "
-    "num_workers=0, collate_fn=None, pin_memory=False, drop_last=False, timeout=0, "
-    "worker_init_fn=None, multiprocessing_context=None, generator=None, *, prefetch_factor=None, "
-    f"persistent_workers=False, pin_memory_device='', in_order=True, {OPTIONS}, "
-    "**newer_torch_arguments)",
+    "DataLoader": f"({STOCKS}, {OPTIONS}, **newer_torch_arguments)",
     "DataLoader.close": "(self)",
     "DataLoader.set_epoch": "(self, epoch)",
     "DataLoader.stats": "(self)",
     "SharedList": "(items=())",
-    "StatefulDataLoader": f"(dataset, *args, snapshot_every_n_steps=1, {OPTIONS}, **kwargs)",
+    "StatefulDataLoader": f"({STOCKS}, snapshot_every_n_steps=1, {OPTIONS}, "
+    "**newer_torch_arguments)",
     "StatefulDataLoader.load_state_dict": "(self, state_dict)",
     "StatefulDataLoader.state_dict": "(self)",
     "check": "(loader, batches=32)",

@@ -9,14 +9,17 @@ import logging
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 SCALARS = frozenset({int, float, complex, str, bytes, bool, type(None), range})
 _MOST_ITEMS = 16  # Of one container.
 _MOST_OBJECTS = 20_000
+_LARGE = 256  # Items of a container.
+_SEQUENCES = (list, tuple, deque)
 _OPAQUE = (type, types.ModuleType, torch.Tensor, logging.Logger)
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "shmloader"} - {"__main__"}
 
@@ -52,15 +55,61 @@ def reachable(
                 pending.append((path + step, child))
 
 
-def _children(value: Any, most_items: int) -> Iterator[tuple[str, Any]]:
+def find_all(
+    root: Any,
+    is_wanted: Callable[[Any], bool],
+    avoid: Callable[[Any], bool] = lambda _: False,
+    barren: set[tuple[str, int, int]] | None = None,
+) -> dict[str, Any]:
+    """Every such object, by the path that `reachable` would give it. This search has no limit.
+
+    `barren` remembers the large containers that held none, which a later search then passes over.
+    """
+    found, large, known = {}, set(), barren or set()
+    seen, pending = {id(root)}, deque([("", root)])
+    while pending:
+        path, value = pending.popleft()
+        if is_wanted(value):
+            found[path] = value
+        if type(value) in (dict, *_SEQUENCES) and len(value) > _LARGE:
+            large.add(key := (path, id(value), len(value)))
+            if key in known or _is_plain_data([value]):
+                continue
+        for step, child in _children(value, None):
+            if type(child) not in SCALARS and id(child) not in seen and not avoid(child):
+                seen.add(id(child))
+                pending.append((path + step, child))
+    if barren is not None:
+        barren.clear()
+        barren.update(key for key in large if not any(at.startswith(f"{key[0]}[") for at in found))
+    return found
+
+
+def _is_plain_data(values: list[Any], depth: int = 4) -> bool:
+    """Tells at the speed of C that a long list of indices or paths need not be searched."""
+    kinds = set(map(type, values))
+    kinds = {cls for cls in kinds - SCALARS if not issubclass(cls, (np.generic, torch.Tensor))}
+    if not kinds or not depth or not kinds <= {dict, *_SEQUENCES}:
+        return not kinds
+    inner = (v.values() if type(v) is dict else v for v in values if type(v) in kinds)
+    return _is_plain_data(list(itertools.chain.from_iterable(inner)), depth - 1)
+
+
+def _children(value: Any, most_items: int | None) -> Iterator[tuple[str, Any]]:
     cls = type(value)
+    items: Iterable[tuple[Any, Any]] = ()
     if issubclass(cls, dict):
-        for key, child in itertools.islice(dict.items(value), most_items):
-            yield f"[{key!r}]", child
-    elif cls in (list, tuple):
-        for position, child in enumerate(value[:most_items]):
-            yield f"[{position}]", child
-    elif cls is types.MethodType:
+        items = dict.items(value)
+    elif issubclass(cls, _SEQUENCES):
+        base: Any = next(base for base in _SEQUENCES if issubclass(cls, base))
+        items = enumerate(base.__iter__(value))
+    elif cls is np.ndarray and value.dtype == object:
+        items = enumerate(value.flat)
+    for key, child in list(itertools.islice(items, most_items)):
+        yield f"[{key!r}]", child
+    if cls in (dict, *_SEQUENCES):
+        return
+    if cls is types.MethodType:
         yield ".__self__", value.__self__
     elif cls is functools.partial:
         yield from {".func": value.func, ".args": value.args, ".keywords": value.keywords}.items()
@@ -68,6 +117,11 @@ def _children(value: Any, most_items: int) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(AttributeError):
             for name, child in list(object.__getattribute__(value, "__dict__").items()):
                 yield f".{name}", child
+        for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                with contextlib.suppress(AttributeError):  # It is not set.
+                    if type(slot) is types.MemberDescriptorType:
+                        yield f".{name}", slot.__get__(value)
 
 
 def is_users(definition: Any) -> bool:

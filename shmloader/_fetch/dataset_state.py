@@ -70,6 +70,5 @@ def _forget_resume_point(dataset: Any) -> None:
     """A Hugging Face dataset would start every later pass from the state that we gave it."""
     if id(dataset) in _restored:
         _restored.remove(id(dataset))
-        for _, part in object_graph.reachable(dataset, ""):
-            if is_hugging_face(part):
-                part.load_state_dict(None)
+        for part in object_graph.find_all(dataset, is_hugging_face).values():
+            part.load_state_dict(None)

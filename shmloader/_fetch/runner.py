@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shmloader._base import fields
 from shmloader._transport import BATCH, EMPTY, END, Job, Start
 
-from . import cures, dataset_state, tables
+from . import cures, dataset_state, digests, tables
 from .collate import NativeCollate
 from .hosts import Host
 from .samples import IterableSamples, MapSamples, NothingLeft
@@ -46,6 +46,8 @@ class BatchRunner:
             self._samples = self._open_samples()
         finally:
             host.leave(before)
+        has_state = any(map(dataset_state.is_stateful, (job.dataset, self._samples.iterator)))
+        self._digest: digests.Digest | None = {} if start.digests and not has_state else None
 
     def _open_samples(self) -> MapSamples | IterableSamples:
         job, start, stop_flag = self._job, self._start, self._host.stop_flag
@@ -82,6 +84,12 @@ class BatchRunner:
         finally:
             host.leave(before)
         snapshot = self._snapshot(at_end=kind == END) if start.snapshot_every else None
+        if self._digest is not None:  # Such a stream has no snapshot but this.
+            snapshot = {
+                "digest_before": self._digest,
+                "digest": digests.extend(self._digest, batch),
+            }
+            self._digest = self._digest if kind == END else snapshot["digest"]
         if self.managed is None:
             return kind, batch, snapshot, ()
         bad, self.managed.bad = self.managed.bad, []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from shmloader._loader import DataLoader, options
 from shmloader._resume import StatefulDataLoader
 
 from .patching import Hook, register
+
+# Keys that a prepared loader's state has beside ours.
+_FINISHED, _PADDING = "_iterator_finished", "_padding_rows"
 
 
 def loader_in(loader: Any) -> Any:
@@ -64,6 +68,8 @@ def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _follow(adapter, ours)
     if adapter.use_stateful_dataloader:
         adapter.dl_state_dict = ours.state_dict()
+        if "slice_fn" in vars(adapter):  # It dispatches.
+            adapter.slice_fn = _Padding(adapter.slice_fn)
     return result
 
 
@@ -83,6 +89,66 @@ def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: An
     if (ours := _ours_in(adapter)) is not None:
         _follow(adapter, ours)
         adapter.dl_state_dict = ours.state_dict()
+        if isinstance(padding := vars(adapter).get("slice_fn"), _Padding):
+            padding.saved = state_dict.get(_PADDING) if ours._loaded["pass"] else None
+            adapter.dl_state_dict[_PADDING] = padding.saved
+
+
+def _update_state_dict(original: Callable[..., None], adapter: Any) -> None:
+    """accelerate would correct torchdata's counters for its reading ahead. Ours are exact."""
+    if not isinstance(ours := _ours_in(adapter), StatefulDataLoader):
+        original(adapter)
+    elif "slice_fn" not in vars(adapter):
+        adapter.dl_state_dict = ours.state_dict() | {_FINISHED: adapter.end_of_dataloader}
+    elif adapter.end_of_dataloader:
+        _share_state(adapter, ours)
+
+
+def _fetch_batches(original: Callable[..., Any], adapter: Any, iterator: Any) -> Any:
+    """A dispatcher reads a whole step ahead, so the state to save is the one from before that."""
+    if isinstance(ours := _ours_in(adapter), StatefulDataLoader):
+        _share_state(adapter, ours)
+        if (padding := adapter.slice_fn).iterator() is not iterator:
+            padding.begin(iterator, is_wanted=not adapter._drop_last)
+        adapter.dl_state_dict[_PADDING] = padding.rows
+    return original(adapter, iterator)
+
+
+def _share_state(adapter: Any, ours: StatefulDataLoader[Any]) -> None:
+    """Only the first process reads the loader, but `save_state` has all write the one file."""
+    from accelerate.utils import broadcast_object_list
+
+    (state,) = broadcast_object_list([None if adapter.state.process_index else ours.state_dict()])
+    adapter.dl_state_dict = state | {_FINISHED: adapter.end_of_dataloader}
+
+
+class _Padding:
+    """A dispatcher's `slice_fn`. The first rows that it cuts in an epoch pad that epoch's last
+    batch, so a state must have them."""
+
+    def __init__(self, cut: Callable[..., Any]) -> None:
+        self._cut = cut
+        self.iterator: Callable[[], Any] = type(None)  # Weak: that of the epoch under way.
+        self.saved = self.rows = None
+        self._is_due = False
+
+    def begin(self, iterator: Any, is_wanted: bool) -> None:
+        self.iterator, self._is_due = weakref.ref(iterator), is_wanted
+        self.rows, self.saved = self.saved, None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from accelerate.utils import find_device, recursively_apply
+
+        rows = self._cut(*args, **kwargs)
+        if not self._is_due:
+            return rows
+        self._is_due, device = False, find_device(rows)
+        if self.rows is None:
+            self.rows = recursively_apply(lambda leaf: leaf.to("cpu", copy=True), rows)
+        return recursively_apply(lambda leaf: leaf.to(device), self.rows)
+
+    def __reduce__(self) -> Any:
+        return _Padding, (self._cut,)
 
 
 def _set_epoch(original: Callable[..., None], adapter: Any, epoch: int) -> None:
@@ -100,9 +166,11 @@ register(
         Hook("prepare_data_loader", _rebuild, needs=("dataloader",)),
         Hook("skip_first_batches", _rebuild, needs=("dataloader", "num_batches")),
         Hook("DataLoaderAdapter.load_state_dict", _load_state_dict, needs=("base_dataloader",)),
+        Hook("DataLoaderAdapter._update_state_dict", _update_state_dict, needs=("dl_state_dict",)),
+        Hook("DataLoaderDispatcher._fetch_batches", _fetch_batches, ("iterator", "_drop_last")),
         Hook("DataLoaderShard.set_epoch", _set_epoch, needs=("iteration",)),
         Hook("DataLoaderDispatcher.set_epoch", _set_epoch, needs=("iteration",)),
     ],
     "This version of accelerate replaces shmloader's loader with a stock one, and drops its "
-    "options. Upgrade accelerate, or call shmloader.install() to keep the pool.",
+    "options and its state. Upgrade accelerate, or call shmloader.install() to keep the pool.",
 )

@@ -1,55 +1,170 @@
-"""Makes a StatefulDataLoader resume rightly from a Lightning checkpoint at an epoch's end.
+"""Makes a StatefulDataLoader resume exactly from any of Lightning's checkpoints.
 
-Lightning saves a loader's state there, but does not load it. And it stops an epoch by counting
-batches, so the state shows an unfinished epoch, whose rest it would train on as the next one.
+Lightning saves a loader's state at an epoch's end, but does not load it. It stops an epoch by
+counting batches, reads ahead in a loader with no length, opens some epochs twice, and may replace
+a loader between epochs.
 """
 
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from shmloader._fetch import dataset_state
-from shmloader._resume import Samplers, StatefulDataLoader, count_delivered
+from shmloader._resume import Samplers, StatefulDataLoader, count_delivered, unseal
 
 from .patching import Hook, register
 
 
-def _load_states(original: Callable[[Any], None], loop: Any) -> None:
-    states, combined = loop._combined_loader_states_to_load, loop._combined_loader
+@dataclass
+class _Training:
+    """Our loaders in a trainer's CombinedLoader, and a saved content for each."""
+
+    loaders: list[StatefulDataLoader[Any]]
+    before_opening: list[dict[str, Any]] = field(default_factory=list)
+    before_reading_ahead: list[dict[str, Any]] = field(default_factory=list)
+    resumed_epoch: int | None = None
+
+    def contents(self) -> list[dict[str, Any]]:
+        return [loader._content() for loader in self.loaders]
+
+    def undo_unused_opening(self, fetcher: Any) -> None:
+        """So it makes no difference how often Lightning opens an epoch."""
+        if fetcher.fetched <= len(getattr(fetcher, "batches", ())) and not fetcher.done:
+            for loader, content in zip(self.loaders, self.before_opening, strict=False):
+                loader._take_up(content)
+
+
+_trainings: weakref.WeakKeyDictionary[Any, _Training] = weakref.WeakKeyDictionary()
+
+
+def _training_of(owner: Any) -> _Training | None:
+    """Takes a fit loop or a data fetcher."""
+    combined = getattr(owner, "_combined_loader", None)
+    return None if combined is None else _trainings.get(combined)
+
+
+def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
+    if training := _training_of(fetcher):
+        training.undo_unused_opening(fetcher)
+        training.before_opening = training.contents()
+    return original(fetcher)
+
+
+def _read(original: Callable[[Any], Any], fetcher: Any) -> Any:
+    if fetcher.length is None and (training := _training_of(fetcher)):
+        training.before_reading_ahead = training.contents()
+    return original(fetcher)
+
+
+def _save(original: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any]:
+    checkpoint = original(loop)
+    if (training := _training_of(loop)) and getattr(loop._data_fetcher, "batches", None):
+        stateful = [*map(id, filter(dataset_state.is_stateful, loop._combined_loader.flattened))]
+        for loader, content in zip(training.loaders, training.before_reading_ahead, strict=True):
+            checkpoint["combined_loader"][stateful.index(id(loader))] = loader._seal(content)
+    return checkpoint
+
+
+def _set_up_data(original: Callable[[Any], None], loop: Any) -> None:
     original(loop)
-    if not states or combined is None:
-        return
+    training, every = _training_of(loop), loop.trainer.reload_dataloaders_every_n_epochs
+    if training and every and (epoch := training.resumed_epoch) is not None:
+        # Reloads then come when they would have, had the run not stopped.
+        loop._last_train_dl_reload_epoch, training.resumed_epoch = epoch - epoch % every, None
+
+
+def _load_states(original: Callable[[Any], None], loop: Any) -> None:
+    """Lightning calls this with each new set of loaders, just before it opens them."""
+    combined, states = loop._combined_loader, list(loop._combined_loader_states_to_load)
+    ours = [each for each in combined.flattened if issubclass(type(each), StatefulDataLoader)]
+    if not ours:
+        return original(loop)
+    training, progress = _Training(ours), loop.epoch_progress.current
+    if earlier := _training_of(loop._data_fetcher):
+        earlier.undo_unused_opening(loop._data_fetcher)
+        for loader, predecessor in zip(ours, earlier.loaders, strict=False):
+            loader._succeed(predecessor._content())
+    _trainings[combined], epoch = training, progress.processed
     pairs = zip(combined.flattened, combined.limits, strict=True)
     stateful = [(loader, limit) for loader, limit in pairs if dataset_state.is_stateful(loader)]
-    for (loader, limit), state in zip(stateful, states, strict=False):
-        if isinstance(loader, StatefulDataLoader):
-            loop._combined_loader_states_to_load = []
-            _resume(loader, state, limit, loop.restarting)
+    for at, (loader, limit) in enumerate(stateful[: len(states)]):
+        if any(loader is each for each in ours):
+            is_over = _resume(loop, loader, states[at], limit)
+            is_counted = progress.started <= progress.processed
+            epoch = progress.processed + (is_over and not is_counted)
+            training.resumed_epoch = max(epoch - is_over, 0)
+            states[at] = loader.state_dict()
+    loop._combined_loader_states_to_load = states
+    original(loop)
+    loop._combined_loader_states_to_load = []
+    if states or earlier:  # Lightning opens the epoch before it tells the samplers.
+        for loader in ours:
+            for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+                getattr(sampler, "set_epoch", int)(epoch)
 
 
-def _resume(loader: Any, state: Any, limit: float, was_loaded: bool) -> None:
-    if not was_loaded:
-        try:
-            loader.load_state_dict(state)
-        except ValueError as error:  # Between epochs, changing the batch size is legitimate.
-            warnings.warn(f"{error} The loader starts anew.", stacklevel=2)
-            return
+def _resume(loop: Any, loader: Any, state: Any, limit: float) -> bool:
+    """Returns whether the saved epoch is over."""
+    progress, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    was_last = batches.is_last_batch or progress.started <= progress.processed
+    try:
+        loader.load_state_dict(state)
+    except ValueError:
+        if loop.restarting and not was_last:
+            raise
+        _start_anew(loop, loader, state)
+        return True
     record = loader._loaded["pass"]
-    if not was_loaded or record is None or count_delivered(record) >= limit:
+    count = count_delivered(record) if record else 0
+    is_over = not record or not loop.restarting or count >= limit or (was_last and count > 0)
+    if record and "resized" in record and loader._loaded["shape"] != state["loader"]["shape"]:
+        # The epoch now has another number of batches, and Lightning ends it by that number.
+        shift = (limit if is_over else count) - batches.current.ready
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(batches.current, name, max(getattr(batches.current, name) + shift, 0))
+        batches.is_last_batch = is_over
+    if record and is_over:
         loader._skip_saved_epoch()
-        # Lightning opens the next epoch before it tells the samplers.
         samplers = Samplers(loader)
-        samplers.set_epochs([epoch if epoch is None else epoch + 1 for epoch in samplers.epochs()])
+        epochs = samplers.epochs()[: len(samplers.chain)]
+        samplers.set_epochs([epoch if epoch is None else epoch + 1 for epoch in epochs])
+        loader._loaded["sampler_epochs"] = samplers.epochs()
+    return is_over
+
+
+def _start_anew(loop: Any, loader: Any, state: Any) -> None:
+    """Between epochs, another dataset or batch size is legitimate."""
+    try:
+        content = unseal(state)
+    except ValueError as error:
+        return warnings.warn(f"{error} The loader starts anew.", stacklevel=2)
+    loader._succeed(content)
+    if not loop.trainer.reload_dataloaders_every_n_epochs:
+        warnings.warn(
+            "The checkpoint's state is from a loader with another dataset, sampler or batch size. "
+            "This one starts a new epoch without it.",
+            stacklevel=2,
+        )
 
 
 for _package in ("lightning.pytorch", "pytorch_lightning"):
     _NEEDS = ("_combined_loader_states_to_load", "_combined_loader", "restarting")
+    _RELOAD = ("_last_train_dl_reload_epoch", "_load_combined_loader_states", "_data_fetcher")
     register(
         f"{_package}.loops.fit_loop",
         StatefulDataLoader,
-        [Hook("_FitLoop._load_combined_loader_states", _load_states, _NEEDS)],
-        "This version of Lightning may not restore a StatefulDataLoader from a checkpoint at an "
-        "epoch's end. Upgrade Lightning.",
+        [
+            Hook("_FitLoop._load_combined_loader_states", _load_states, _NEEDS),
+            Hook("_FitLoop.setup_data", _set_up_data, _RELOAD),
+            Hook("_FitLoop.on_save_checkpoint", _save, ("_state_dicts",)),
+            Hook("_DataFetcher.__iter__", _open, ("combined_loader",)),
+            Hook("_DataFetcher.__next__", _read, ("length", "fetched", "done")),
+        ],
+        "With this version of Lightning, a StatefulDataLoader may repeat or skip batches when it "
+        "resumes at an epoch's end, has no length, is reloaded or changes its size. Use Lightning "
+        "2.4 or later, or upgrade shmloader.",
     )

@@ -12,6 +12,7 @@ from shmloader._fetch import dataset_state
 from shmloader._loader import EpochPlan, epoch_counter
 from shmloader._transport import Start
 
+from . import resizing
 from .sampler_run import SamplerRun
 from .sampler_state import Samplers
 
@@ -65,13 +66,33 @@ class ResumablePlan(EpochPlan):
     ) -> None:
         (record, snapshots), samplers = self._place, Samplers(loader)
         self._count_epoch(loader, record["epoch"], record["seed"], rank)
-        self._place = {**record, "rank": rank}, snapshots
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self._skipped = epoch_counter(loader).skipped_batches
+        now = {"rank": rank, **_sharding(loader, samplers)}
+        if record.get("processes", now["processes"]) != now["processes"]:
+            raise ValueError(
+                f"The state was saved within an epoch that accelerate had dealt out to "
+                f"{record['processes']} processes, and cannot go on exactly on {now['processes']}. "
+                "Finish that epoch on the old number, or use a state from between epochs."
+            )
         # Lightning gives every rank the state of the first, whose indices were others.
-        verify = record.get("rank") == rank
+        verify = "rank" in record and all(record.get(key, now[key]) == now[key] for key in now)
+        if record["mark"] is None:
+            now["order"] = resizing.describe_order(loader, samplers, record["seed"] + 1)
+        self._place = {**record, **now}, snapshots
+        # The lanes whose replay is to be compared with what was delivered.
+        replayed = zip(record["counts"], record["covered"], strict=True)
+        self._unverified = {
+            n for n, (had, covered) in enumerate(replayed) if verify and had > covered
+        }
+        rest = None
+        if "resized" in record:
+            rest = (
+                record["resized"]["first_batch"],
+                resizing.rest_of_epoch(loader, samplers, record),
+            )
         self.run = SamplerRun(
-            samplers, record["seed"] + 1, self._snapshot_every, record["mark"], verify
+            samplers, record["seed"] + 1, self._snapshot_every, record["mark"], verify, rest
         )
         if self._is_iterable:
             self._sent, self.first_lane = list(record["counts"]), record["next_worker"]
@@ -101,7 +122,13 @@ class ResumablePlan(EpochPlan):
         # A worker that lives on has its state already. One that is replaced does not.
         snapshot = self.snapshots[lane] if lane in self._to_load and lane < self._lanes else None
         self._to_load.add(lane)
-        return super().start(lane)._replace(snapshot_every=self._snapshot_every, snapshot=snapshot)
+        return (
+            super()
+            .start(lane)
+            ._replace(
+                snapshot_every=self._snapshot_every, snapshot=snapshot, digests=self._is_iterable
+            )
+        )
 
     def replays(self, lane: int) -> Iterator[tuple[int, Any, Any]]:
         if not self._is_iterable:
@@ -128,6 +155,10 @@ class ResumablePlan(EpochPlan):
         position = batch_index - self._skipped
         if self.bad_count:
             record["bad_samples"] = self.bad_count
+        if snapshot and "digest" in snapshot:
+            self._verify_replay(lane, snapshot["digest_before"])
+            digests = record.get("digests", [None] * self._lanes)
+            record["digests"], snapshot = _with(digests, lane, snapshot["digest"]), None
         if snapshot is not None:
             snapshots = _with(snapshots, lane, snapshot)
         if self._is_iterable and lane >= 0:
@@ -145,7 +176,18 @@ class ResumablePlan(EpochPlan):
             # Only the first batch that is missing, now or later, can need its mark.
             self.run.marks.pop(position, None)
 
+    def _verify_replay(self, lane: int, replayed: dict[str, int]) -> None:
+        record, _ = self._place
+        if lane in self._unverified and "digests" in record:
+            self._unverified.remove(lane)
+            if (saved := record["digests"][lane]) is not None and saved != replayed:
+                self._unverified.clear()
+                _warn_of_other_samples(record["counts"][lane], lane, saved, replayed)
+
     def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
+        if not snapshot or "digest" in snapshot:  # There is none if it ended within its replay.
+            self._verify_replay(lane, snapshot["digest_before"] if snapshot else {})
+            snapshot = None
         self._failures = [failure for failure in self._failures if failure[1] != lane]
         record, snapshots = self._place
         self._place = (
@@ -155,6 +197,19 @@ class ResumablePlan(EpochPlan):
 
     def finish(self) -> None:
         self.finished, self.unused_state = True, None
+
+
+def _sharding(loader: DataLoader[Any], samplers: Samplers) -> Record:
+    def first(name: str, parts: list[Any], default: int) -> int:
+        found = (getattr(part, name, None) for part in parts)
+        return next((value for value in found if type(value) is int), default)
+
+    parts = [*samplers.chain, loader.dataset]
+    accelerates = [part for part in parts if type(part).__module__.startswith("accelerate.")]
+    return {
+        "sampler_rank": first("rank", samplers.chain, 0),
+        "processes": first("num_processes", accelerates, 1),
+    }
 
 
 def _frontier(record: Record) -> int:
@@ -177,5 +232,19 @@ def _warn_of_replay(dataset: Any, batches: int) -> None:
     warnings.warn(
         f"{type(dataset).__name__} has no state_dict(), so resuming reads and discards the "
         f"{batches} batches that were delivered. It must yield the same samples as before.",
+        stacklevel=2,
+    )
+
+
+def _warn_of_other_samples(
+    batches: int, lane: int, saved: dict[str, int], replayed: dict[str, int]
+) -> None:
+    differ = [path for path in saved | replayed if saved.get(path) != replayed.get(path)]
+    warnings.warn(
+        f"The dataset did not repeat itself: worker {lane}'s first {batches} batches differ from "
+        f"those that were delivered before the state was saved, in {', '.join(differ[:4])}. Unless "
+        "that is only random augmentation, this epoch repeats some samples and loses others. Give "
+        "the dataset state_dict() and load_state_dict(), or seed its shuffle by the epoch.",
+        RuntimeWarning,
         stacklevel=2,
     )

@@ -28,8 +28,17 @@ class SamplerRun:
     """
 
     def __init__(
-        self, samplers: Samplers, seed: int, every: int, mark: dict[str, Any] | None, verify: bool
+        self,
+        samplers: Samplers,
+        seed: int,
+        every: int,
+        mark: dict[str, Any] | None,
+        verify: bool,
+        rest: tuple[int, list[int]] | None = None,
     ) -> None:
+        """`rest` is a position and the indices from there on, which replace the sampler's."""
+        self._origin = rest[0] if rest else 0
+        self._rest = rest[1] if rest else None
         self._samplers = samplers
         self._seed = seed
         self._every = every
@@ -47,12 +56,12 @@ class SamplerRun:
         goal, later = first["position"], first["later"]
         pulled = self._open(later) if later else []
         # A sampler's state need not say how far it is. Then it goes on with another batch.
-        if not pulled or (self._verify and _extend(0, pulled[0]) != later["next_crc"]):
+        if not pulled or (self._verify and extend_crc(0, pulled[0]) != later["next_crc"]):
             later = None
             pulled = self._open(first["start"] if self._resumes else None)
-        position, crc = (later["position"], later["crc"]) if later else (0, 0)
+        position, crc = (later["position"], later["crc"]) if later else (self._origin, 0)
         while pulled:
-            position, crc = position + 1, _extend(crc, pulled[0])
+            position, crc = position + 1, extend_crc(crc, pulled[0])
             if self._verify and position == goal and crc != first["crc"]:
                 _warn_of_other_order()
             if position > goal:
@@ -64,7 +73,7 @@ class SamplerRun:
             # A snapshot counts only if a batch follows: at its end, a sampler may have rewound.
             if snapshot and pulled:
                 later = {**snapshot, "position": position, "crc": crc}
-                later["next_crc"] = _extend(0, pulled[0])
+                later["next_crc"] = extend_crc(0, pulled[0])
                 if position in self.marks:
                     self.marks[position] = {**self.marks[position], "later": later}
         self.exhausted = True
@@ -80,7 +89,7 @@ class SamplerRun:
         outer = samplers.chain[0]
         self._inner = outer.sampler if type(outer) is BatchSampler else outer
         with samplers.shuffling_from(self._shuffler):
-            self._source = self._tasks = iter(self._inner)
+            self._source = self._tasks = iter(self._inner if self._rest is None else self._rest)
         if snapshot is not None and "iterator" in snapshot:
             dataset_state.load(self._source, snapshot["iterator"])
         if self._inner is not outer:
@@ -104,7 +113,7 @@ class SamplerRun:
         return snapshot
 
 
-def _extend(crc: int, indices: Any) -> int:
+def extend_crc(crc: int, indices: Any) -> int:
     try:
         return zlib.crc32(array.array("q", indices if type(indices) is list else [indices]), crc)
     except (TypeError, OverflowError):

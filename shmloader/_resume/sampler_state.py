@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import (
     DataLoader,
     RandomSampler,
+    Sampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
@@ -23,20 +24,37 @@ from shmloader._loader import sampler_chain
 from .state_format import dump_generator, load_generator
 
 _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_MOST_SEARCHED = 200
 
 
 class Shuffler(torch.Generator):
     """Stands in for a sampler's generator while the sampler runs. It is no part of a state."""
 
 
+def _is_part_of_a_state(part: Any) -> bool:
+    return issubclass(type(part), Sampler) or (
+        rng.is_generator(part) and type(part) is not Shuffler
+    )
+
+
 class Samplers:
-    """A loader's chain of samplers. Each list that it returns has an entry for each."""
+    """A loader's chain of samplers, and those that they hold. Its lists have an entry for each."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.chain = sampler_chain(loader)
-        held = object_graph.reachable(self.chain[0], "", avoid=loader.dataset, most=_MOST_SEARCHED)
-        self._held = {path: part for path, part in held if type(part) is not Shuffler}
+        self._held = object_graph.find_all(
+            self.chain[0],
+            _is_part_of_a_state,
+            avoid=lambda part: part is loader.dataset or isinstance(part, DataLoader),
+            barren=vars(loader).setdefault("_barren", set()),
+        )
+        others = [
+            part
+            for part in self._held.values()
+            if isinstance(part, Sampler) and all(part is not link for link in self.chain)
+        ]
+        self._all = self.chain + others
+        # A sampler with a state answers for those that it holds.
+        self._with_state = self.chain if any(self.layout()) else self._all
         not_their_own = (None, torch.default_generator, loader.generator)
         # These shuffle from a generator that each pass seeds anew.
         self.shuffling = [
@@ -61,12 +79,14 @@ class Samplers:
         return [dataset_state.is_stateful(sampler) for sampler in self.chain]
 
     def epochs(self) -> list[int | None]:
-        epochs = (getattr(sampler, "epoch", None) for sampler in self.chain)
+        epochs = (getattr(sampler, "epoch", None) for sampler in self._all)
         return [int(epoch) if isinstance(epoch, Integral) else None for epoch in epochs]
 
     def set_epochs(self, epochs: list[int | None]) -> None:
-        for sampler, now, epoch in zip(self.chain, self.epochs(), epochs, strict=False):
-            if None not in (now, epoch) and now != epoch:
+        for sampler, epoch in zip(self._all, epochs, strict=False):
+            # Only now, because the sampler that holds this one may have passed its epoch on.
+            now = getattr(sampler, "epoch", None)
+            if epoch is not None and isinstance(now, Integral) and now != epoch:
                 if callable(getattr(sampler, "set_epoch", None)):
                     sampler.set_epoch(epoch)
                 else:
@@ -89,15 +109,17 @@ class Samplers:
 
     def states(self) -> list[dict[str, Any] | None]:
         return [
-            {"sampler": copy.deepcopy(sampler.state_dict())} if is_stateful else None
-            for sampler, is_stateful in zip(self.chain, self.layout(), strict=True)
+            {"sampler": copy.deepcopy(sampler.state_dict())}
+            if dataset_state.is_stateful(sampler)
+            else None
+            for sampler in self._with_state
         ]
 
     def set_states(self, states: list[dict[str, Any] | None], finished: bool = False) -> None:
         """Epochs and generators stay as they are now."""
         epochs, generators = self.epochs(), self.generators()
-        for sampler, state in zip(self.chain, states, strict=False):
-            if state is not None:
+        for sampler, state in zip(self._with_state, states, strict=False):
+            if state is not None and dataset_state.is_stateful(sampler):
                 (dataset_state.load_finished if finished else dataset_state.load)(
                     sampler, state["sampler"]
                 )

@@ -12,7 +12,7 @@ from typing import Any
 from shmloader._base import rng
 
 FORMAT = "shmloader"
-VERSION = 1
+VERSION = 2  # It only adds keys to version 1.
 
 # The values under these keys are the user's own states, of any type.
 _USERS_KEYS = ("dataset", "iterator", "sampler")
@@ -46,7 +46,7 @@ def unseal(state: Any) -> dict[str, Any]:
             f"versions up to {VERSION}: upgrade shmloader."
         )
     try:
-        is_whole = version == VERSION and _checksum(state["loader"]) == state["checksum"]
+        is_whole = version in (1, VERSION) and _checksum(state["loader"]) == state["checksum"]
     except (KeyError, TypeError, ValueError):
         is_whole = False
     if not is_whole:

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from shmloader._base import require_int
 from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader, next_epoch, options
 
-from . import state_format
+from . import resizing, state_format
 from .resumable_plan import Record, ResumablePlan, Snapshots, count_delivered, new_record
 from .sampler_state import Samplers
 
 _T_co = TypeVar("_T_co", covariant=True)
+_ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[1:-1]
 
 
 class StatefulDataLoader(DataLoader[_T_co]):
@@ -41,7 +43,23 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def __init__(
         self,
         dataset: Dataset[_T_co],
-        *args: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         snapshot_every_n_steps: int | None = 1,
         initial_ring_bytes: int | None = None,
         batch_seed: int | None = None,
@@ -51,22 +69,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
         max_bad_samples: int = 0,
         prefetch_next_epoch: bool = False,
         device: torch.device | str | int | None = None,
-        **kwargs: Any,
+        **newer_torch_arguments: Any,
     ) -> None:
+        given = locals()
         require_int("snapshot_every_n_steps", snapshot_every_n_steps, 0, optional=True)
-        super().__init__(
-            dataset,
-            *args,
-            initial_ring_bytes=initial_ring_bytes,
-            batch_seed=batch_seed,
-            batch_param_fn=batch_param_fn,
-            max_worker_restarts=max_worker_restarts,
-            fetch_concurrency=fetch_concurrency,
-            max_bad_samples=max_bad_samples,
-            prefetch_next_epoch=prefetch_next_epoch,
-            device=device,
-            **kwargs,
-        )
+        super().__init__(**{name: given[name] for name in _ARGUMENTS}, **newer_torch_arguments)
         self.snapshot_every_n_steps = snapshot_every_n_steps
         self._require_exact_dataset_state()
 
@@ -121,7 +128,10 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
         A signal handler may call it at any moment.
         """
-        return state_format.seal({"shape": self._shape(), **self._content()})
+        return self._seal(self._content())
+
+    def _seal(self, content: dict[str, Any]) -> dict[str, Any]:
+        return state_format.seal({"shape": self._shape(), **content})
 
     def _content(self) -> dict[str, Any]:
         if (given := self._in_transition or self._loaded) is not None:
@@ -147,8 +157,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration continues from the state. If it is refused, nothing changes."""
-        state = state_format.unseal(state_dict)
-        self._require_fit(state)
+        state = self._fit(state_format.unseal(state_dict))
         with self._saving(state):
             self._take_up(state)
             self._epochs.given = state["given_epoch"]
@@ -168,6 +177,13 @@ class StatefulDataLoader(DataLoader[_T_co]):
         # An epoch that is continued is counted again when it starts.
         self._epochs.started = state["pass_count"] - (state["pass"] is not None)
         Samplers(self).set_generators(state["sampler_generators"])
+
+    def _succeed(self, content: dict[str, Any]) -> None:
+        """Takes over the count of epochs from an earlier loader, and its stream of seeds."""
+        self._epochs.started = content["pass_count"]
+        if self.generator is None or self.generator is torch.default_generator:
+            self._own_generator = torch.Generator()
+            state_format.load_generator(self._own_generator, content["generator"])
 
     def _skip_saved_epoch(self) -> None:
         """Makes the loaded state one from after the end of its epoch."""
@@ -201,10 +217,12 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "samplers with a state": [at for at, has in enumerate(samplers.layout()) if has],
         }
 
-    def _require_fit(self, state: dict[str, Any]) -> None:
+    def _fit(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state for this loader's size. It raises if the state is from another loader."""
         now = self._shape()
+        has_new_size = resizing.is_resized(state["shape"], now)
         for name, saved in state["shape"].items():
-            if saved != now[name] and (state["pass"] or name != "number of replicas"):
+            if saved != now[name] and not (has_new_size and name in resizing.MAY_DIFFER):
                 raise ValueError(
                     f"This state is from another loader: its {name} was {saved}, and this "
                     f"loader's is {now[name]}."
@@ -216,6 +234,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
                 f"loader has num_workers={self.num_workers}. Only a map-style dataset without a "
                 "state of its own can resume on another number."
             )
+        return resizing.resize(state, self, now) if has_new_size else state
 
     def _is_automatic(self) -> bool:
         return type(self.num_workers) is options.AutomaticCount
@@ -239,7 +258,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return _from_earlier_pass(self._latest.snapshots)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_latest": None}
+        return {**super().__getstate__(), "_latest": None, "_barren": set()}
 
 
 def _has_places_for_workers(state: dict[str, Any]) -> bool:

@@ -52,6 +52,7 @@ class Start(NamedTuple):
     skips_bad_samples: bool = False
     is_guess: bool = False  # The worker remembers its random streams as they are now,
     rewinds: bool = False  # and goes back to them, because that guess was wrong.
+    digests: bool = False  # A stream without a state sends checksums in place of snapshots.
 
 
 class Clocks(NamedTuple):

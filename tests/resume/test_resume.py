@@ -22,9 +22,11 @@ from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Counting, Sharded, draws, identity
 from support.processes import run, script
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "state-1.json"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 _TRACED = ("shmloader._resume", "shmloader._loader")
-pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict", "error:The sampler gives")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*has no state_dict", "error:The sampler gives", "error:The dataset did not repeat"
+)
 
 
 class Cursor:
@@ -306,7 +308,7 @@ def damaged(state):
         (lambda state: {k: v for k, v in state.items() if k != "loader"}, {}, "damaged"),
         (lambda state: {}, {}, "damaged"),
         (lambda state: None, {}, "must be a dict"),
-        (lambda state: {**state, "version": 2}, {}, "newer"),
+        (lambda state: {**state, "version": 3}, {}, "newer"),
         (lambda state: {"_num_yielded": 1, "_index_sampler_state": None}, {}, "torchdata"),
         (identity, {"dataset": range(13)}, "dataset length was 13"),
         (identity, {"batch_size": 3}, "batch size was 3"),
@@ -345,8 +347,10 @@ def fixture_rest(loader):
 
 
 @pytest.mark.parametrize("name", ["shuffle", "stateful sampler", "stateful stream", "stream"])
-def test_a_state_of_format_1_still_resumes(name):
-    saved = json.loads(FIXTURE.read_text())[name]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_of_each_format_resumes(name, version):
+    saved = json.loads((FIXTURES / f"state-{version}.json").read_text())[name]
+    assert saved["state"]["version"] == version
     loader = fixture_loader(name)
     loader.load_state_dict(saved["state"])
     assert fixture_rest(loader) == saved["rest"]

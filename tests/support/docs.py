@@ -8,8 +8,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def python_in(page):
-    return "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+def python_in(page, label="python"):
+    return "\n".join(re.findall(rf"(?ms)^```{label}\n(.*?)^```", page.read_text()))
 
 
 def run_page(page, folder):

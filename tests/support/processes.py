@@ -122,3 +122,9 @@ def region_of(address):
 def is_in_ring(region):
     """Takes a result of region_of()."""
     return region[0].startswith("/memfd:shmloader")
+
+
+def torchrun(processes, *arguments):
+    """The command that runs a script on so many ranks."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    return [*command, f"--nproc-per-node={processes}", "--local-addr=127.0.0.1", *arguments]

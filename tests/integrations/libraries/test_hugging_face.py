@@ -8,6 +8,7 @@ import torch
 import transformers
 from accelerate import skip_first_batches
 
+import shmloader
 from shmloader import CachedDataset, DataLoader, StatefulDataLoader, get_batch_info
 from support.compare import assert_same, seed_everything
 from support.datasets import Computed, Later, Sharded, draws
@@ -92,6 +93,14 @@ def test_resume_after_prepare(config, after):
     assert_same(*(list(itertools.islice(each, 14)) for each in (endless(twin), batches)))
 
 
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_stats_of_a_prepared_loader(installed, dispatch):
+    installed()
+    for cls in (DataLoader, torch.utils.data.DataLoader):
+        list(loader := prepare(cls(range(12), 4, num_workers=1), dispatch_batches=dispatch))
+        assert shmloader.stats(loader).batches == 3
+
+
 def test_the_epoch_advances_after_a_break_and_can_be_set():
     loader = prepare(DataLoader(Computed(4, lambda _: get_batch_info().epoch)))
     assert [int(next(iter(loader))) for _ in range(3)] == [0, 1, 2]
@@ -171,13 +180,16 @@ def test_trainer(tmp_path, installed, make):
             disable_tqdm=True,
         )
         model = Regressor(WIDTH, 1)
-        loss = transformers.Trainer(model, arguments, train_dataset=make()).train().training_loss
-        return loss, model.weight.detach()
+        trainer = transformers.Trainer(model, arguments, train_dataset=make())
+        loss = trainer.train().training_loss
+        return (loss, model.weight.detach()), trainer.callback_handler.train_dataloader
 
-    stock = train()
+    stock, _ = train()
     installed()
     with carried_by_our_pool():
-        assert_same(train(), stock)
+        ours, loader = train()
+    assert_same(ours, stock)
+    assert shmloader.stats(loader).batches > 0
 
 
 DECORATORS = {

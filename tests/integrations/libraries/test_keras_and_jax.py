@@ -11,25 +11,33 @@ pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-def test_keras_fit(tmp_path, backend):
+def test_keras_fits_evaluates_and_predicts_on_tensors_and_arrays(tmp_path, backend):
     source = """
         import keras
         from support.training import WIDTH, ours_and_stock, regression
         from support.training import leave_out_stocks_sigchld_handler
         leave_out_stocks_sigchld_handler()
-        def train(cls, collate):
+        def own_collate(samples):
+            return tuple(np.stack(column) for column in zip(*samples))
+        def train(cls, collate=None, wrap=lambda loader: loader):
             keras.utils.set_random_seed(0)
             model = keras.Sequential([keras.Input([WIDTH]), keras.layers.Dense(1)])
             model.compile("sgd", "mse")
             loader = cls(regression(), 4, shuffle=True, num_workers=2, collate_fn=collate)
-            if collate:  # Keras takes only tensors from a torch loader.
-                loader = shmloader.to_tf_dataset(loader)
-            return model.fit(loader, epochs=3, shuffle=False, verbose=0).history["loss"]
-        for collate in (None, shmloader.numpy_collate):
-            ours, stock = ours_and_stock(lambda cls: train(cls, collate))
-            print(ours == stock, len(set(ours)))
+            history = model.fit(wrap(loader), epochs=3, shuffle=False, verbose=0).history
+            loss = model.evaluate(wrap(loader), verbose=0)
+            predicted = model.predict(wrap(loader), verbose=0).tolist()
+            assert collate is None or type(next(iter(loader))[0]) is np.ndarray
+            return *history["loss"], loss, predicted
+        ours, stock = ours_and_stock(train)
+        print(ours == stock, len(set(ours[:4])), len(ours[4]))
+        for collate in (shmloader.numpy_collate, own_collate):
+            print(train(DataLoader, collate) == stock)
+        ours, stock = ours_and_stock(lambda cls: train(cls, own_collate, shmloader.to_tf_dataset))
+        print(ours == stock)
     """
-    assert run(script(tmp_path, source), KERAS_BACKEND=backend).stdout == "True 3\n" * 2
+    out = run(script(tmp_path, source), KERAS_BACKEND=backend).stdout
+    assert out == "True 4 24\n" + "True\n" * 3
 
 
 def test_a_jax_loop():

@@ -1,10 +1,8 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import shmloader
-from support.compare import seed_everything
 from support.datasets import Computed
 from support.processes import run, script
 from support.training import WIDTH, example, ours_and_stock, regression
@@ -73,47 +71,6 @@ def test_sampler_injection_keeps_the_pool_and_the_options(tmp_path, name):
                           **{QUIET}).fit(model, loader)
     """
     assert run(script(tmp_path, source), cwd=tmp_path).stdout.count("step") == 4
-
-
-class Validated(Model):
-    def validation_step(self, batch, _):
-        pass
-
-    def val_dataloader(self):
-        return [[0]]
-
-
-SAVED = {
-    "by steps": {"every_n_train_steps": 2},
-    "after validation": {"save_on_train_epoch_end": False},
-    "after the epoch": {"save_on_train_epoch_end": True},
-}
-
-
-@pytest.mark.parametrize(
-    ("workers", "distributed", "limit"), [(0, False, 6), (2, False, 4), (2, True, 6)]
-)
-@pytest.mark.parametrize("when", SAVED)
-def test_resume_through_a_checkpoint(tmp_path, when, workers, distributed, limit):
-    def fit(seed, path=None):
-        seed_everything(seed)
-        sampler = torch.utils.data.DistributedSampler(regression(), 1, 0) if distributed else None
-        loader = shmloader.StatefulDataLoader(
-            regression(), 4, not distributed, sampler, num_workers=workers, batch_seed=1
-        )
-        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **SAVED[when])
-        trainer = lightning.Trainer(
-            max_epochs=3, limit_train_batches=limit, callbacks=[saver], **QUIET
-        )
-        trainer.fit(model := Validated(), loader, ckpt_path=path)
-        return model.seen
-
-    whole = fit(0)
-    paths = sorted((tmp_path / "0").iterdir())
-    assert len(paths) >= 3
-    for seed, path in enumerate(paths, 1):
-        step = int(path.stem.partition("=")[2])
-        assert fit(seed, path) == whole[step:], step
 
 
 @pytest.mark.filterwarnings("ignore:A bad sample")

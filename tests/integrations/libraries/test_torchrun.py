@@ -1,7 +1,6 @@
 import json
-import sys
 
-from support.processes import run, script
+from support.processes import run, script, torchrun
 
 TRAIN = """
     import contextlib, json
@@ -29,10 +28,8 @@ TRAIN = """
 
 def test_an_unchanged_script_on_two_ranks(tmp_path):
     _, path = script(tmp_path, TRAIN)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    torchrun += ["--local-addr=127.0.0.1"]
-    run([*torchrun, path, "stock"], cwd=tmp_path)
-    run([*torchrun, "-m", "shmloader", "run", path, "ours"], cwd=tmp_path)
+    run(torchrun(2, path, "stock"), cwd=tmp_path)
+    run(torchrun(2, "-m", "shmloader", "run", path, "ours"), cwd=tmp_path)
     ours, stock = (
         [json.loads((tmp_path / f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
         for name in ("ours", "stock")
@@ -43,3 +40,40 @@ def test_an_unchanged_script_on_two_ranks(tmp_path):
     assert losses[0] != losses[1]
     assert drawn[0] != drawn[1]
     assert params[0] == params[1]
+
+
+RESUME = """
+    import itertools, json
+    from torch import distributed
+
+    distributed.init_process_group("gloo")
+    name, size, source, steps = sys.argv[1], int(sys.argv[2]), sys.argv[3], json.loads(sys.argv[4])
+    sampler = torch.utils.data.DistributedSampler(range(61), seed=3)
+    loader = shmloader.StatefulDataLoader(range(61), size, sampler=sampler, num_workers=1)
+    loader.set_epoch(4)
+    if source:
+        loader.load_state_dict(torch.load(source))
+    had = [None] * distributed.get_world_size()
+    distributed.all_gather_object(had, [b.tolist() for b in itertools.islice(loader, steps)])
+    if distributed.get_rank() == len(had) - 1:
+        torch.save(loader.state_dict(), name)
+        print(json.dumps(had))
+    loader.set_epoch(5)
+    assert steps or torch.cat(list(loader)).tolist() == list(sampler)
+    distributed.destroy_process_group()
+"""
+
+
+def test_an_epoch_goes_on_from_two_processes_to_three_and_to_one(tmp_path):
+    _, path = script(tmp_path, RESUME)
+
+    def job(processes, *arguments):
+        ranks = json.loads(run(torchrun(processes, path, *arguments), cwd=tmp_path).stdout)
+        assert len({len(batches) for batches in ranks}) == 1
+        return [index for batches in ranks for batch in batches for index in batch]
+
+    first = job(2, "two.pt", 4, "", 3)
+    second = job(3, "three.pt", 2, "two.pt", 2)
+    last = job(1, "one.pt", 5, "three.pt", "null")
+    assert (len(first), len(second)) == (24, 12)
+    assert sorted(first + second + last) == list(range(61))

@@ -1,0 +1,40 @@
+"""A cheap running checksum of a stream's batches, by which a replay that differs is noticed."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmloader._base import fields
+
+Digest = dict[str, int]  # A CRC-32 for each field.
+
+_MOST_FIELDS = 16
+_MOST_VALUES = 128  # Of one field in one batch.
+
+
+def extend(digest: Digest, batch: Any) -> Digest:
+    result = dict(digest)
+    with contextlib.suppress(Exception):  # A batch that cannot be walked is a batch all the same.
+        for path, leaf in fields.fields(batch, "batch", depth=4, objects=True):
+            if path not in result and len(result) == _MOST_FIELDS:
+                break
+            result[path] = zlib.crc32(_sample_of(leaf), result.get(path, 0))
+    return result
+
+
+def _sample_of(leaf: Any) -> bytes:
+    """Equal in any process. It reads no tensor through NumPy, which would fix its size."""
+    with contextlib.suppress(Exception):
+        if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic)):
+            flat = leaf.reshape(-1)
+            # An odd step, so that it does not meet the same column of every row.
+            leaf = flat[:: len(flat) // _MOST_VALUES | 1].tolist()
+        if not isinstance(leaf, (set, frozenset)):  # Their order differs between processes.
+            return marshal.dumps(leaf, 2)
+    return b""

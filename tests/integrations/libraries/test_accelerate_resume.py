@@ -1,0 +1,79 @@
+"""A prepared loader on two real processes, stopped at each step and resumed in new ones."""
+
+import pytest
+
+from support.processes import run, script, torchrun
+
+pytestmark = pytest.mark.timeout(300)
+
+SOURCE = """
+    import itertools, json, warnings
+    import accelerate
+    from support.compare import seed_everything
+
+    warnings.filterwarnings("error", "The dataset did not repeat|The sampler gives")
+    CASES = {
+        "a stream": (lambda: Sharded(23, int), {}, {}),
+        "a stream with a state": (lambda: Counting(23, int), {"num_workers": 2}, {}),
+        "split": (lambda: Counting(23, int), {}, {"split_batches": True}),
+        "dropped": (lambda: Counting(22, int), {"drop_last": True}, {}),
+        "a map, dispatched": (lambda: range(23), {"shuffle": True}, {"dispatch_batches": True}),
+        "a map": (lambda: range(23), {"shuffle": True, "num_workers": 1}, {}),
+        "a map, split": (lambda: range(23), {"shuffle": True}, {"split_batches": True}),
+    }
+
+    def prepared(name):
+        dataset, options, settings = CASES[name]
+        config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, **settings)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        loader = accelerator.prepare(shmloader.StatefulDataLoader(dataset(), 4, **options))
+        return accelerator, loader, (batch.tolist() for _ in range(9) for batch in loader)
+
+    seed_everything(len(sys.argv[1]))
+    for name in CASES:
+        record = f"{name}-{os.environ['RANK']}.json"
+        if sys.argv[1] == "whole":
+            accelerator, loader, batches = prepared(name)
+            had = []
+            for step in range(7):
+                accelerator.save_state(f"{name}-{step}")
+                accelerator.wait_for_everyone()
+                had.append(next(batches))
+            with open(record, "w") as file:
+                json.dump(had + list(itertools.islice(batches, 9)), file)
+            continue
+        with open(record) as file:
+            whole = json.load(file)
+        for step in range(7):
+            accelerator, loader, batches = prepared(name)
+            accelerator.load_state(f"{name}-{step}")
+            got = list(itertools.islice(batches, 9))
+            assert got == whole[step : step + 9], (name, step, got, whole)
+            loader.close()
+        accelerator.print(name)
+    torch.distributed.destroy_process_group()
+"""
+
+RESIZED = """
+    import accelerate
+    loader = shmloader.StatefulDataLoader(range(24), 2)
+    loader = accelerate.Accelerator(cpu=True).prepare(loader)
+    if os.path.exists("state.pt") and "RANK" not in os.environ:
+        loader.load_state_dict(torch.load("state.pt"))
+    next(iter(loader))
+    torch.save(loader.state_dict(), "state.pt" if os.environ["RANK"] == "0" else os.devnull)
+    torch.distributed.destroy_process_group()
+"""
+
+
+def test_each_step_resumes_exactly(tmp_path):
+    _, path = script(tmp_path, SOURCE)
+    run(torchrun(2, path, "whole"), cwd=tmp_path)
+    assert len(run(torchrun(2, path, "resumed"), cwd=tmp_path).stdout.splitlines()) == 7
+
+
+def test_accelerates_own_sharding_is_not_resumed_on_another_size(tmp_path):
+    python, path = script(tmp_path, RESIZED)
+    run(torchrun(2, path), cwd=tmp_path)
+    error = run([python, path], code=1, cwd=tmp_path).stderr
+    assert "to 2 processes, and cannot go on exactly on 1" in error

@@ -1,0 +1,155 @@
+"""A run that is resumed from any checkpoint trains on the batches of one that never stopped."""
+
+import json
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from test_lightning import QUIET
+
+from shmloader import StatefulDataLoader
+from support.compare import seed_everything
+from support.datasets import Computed, Counting, Sharded
+from support.processes import run, script
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:lightning",
+    "ignore:.*has no state_dict",
+    "error:The dataset did not repeat",
+    "error:The sampler gives",
+    "error:The checkpoint's state",
+)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, make_loader):
+        super().__init__()
+        self.weight, self.make_loader, self.seen = (
+            torch.nn.Parameter(torch.ones(1)),
+            make_loader,
+            [],
+        )
+        self.generator = torch.Generator().manual_seed(int(torch.randint(99, ())))
+
+    def train_dataloader(self):
+        return self.make_loader(self)
+
+    def training_step(self, batch, _):
+        self.seen.append((self.current_epoch, repr(batch)))
+        return self.weight.sum()
+
+    def validation_step(self, batch, _):
+        pass
+
+    def val_dataloader(self):
+        return [[0]]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def augmented(index):
+    return index + torch.rand(())
+
+
+def shuffled(length=8, **options):
+    return StatefulDataLoader(Computed(length, augmented), 2, True, batch_seed=1, **options)
+
+
+def distributed(**options):
+    sampler = torch.utils.data.DistributedSampler(range(8), 1, 0)
+    return StatefulDataLoader(Computed(8, augmented), 2, sampler=sampler, batch_seed=1, **options)
+
+
+def stream(cls, **options):
+    return StatefulDataLoader(cls(7, augmented), 2, batch_seed=1, **options)
+
+
+def reload(every):
+    return {"reload_dataloaders_every_n_epochs": every}
+
+
+RUNS = {
+    "shuffled": (lambda _: shuffled(), {}),
+    "limited": (lambda _: shuffled(12, num_workers=2), {"limit_train_batches": 4}),
+    "distributed": (lambda _: distributed(num_workers=2), {}),
+    "by steps": (lambda _: shuffled(), {"max_steps": 14}),
+    "prefetched": (lambda _: distributed(num_workers=1, prefetch_next_epoch=True), {}),
+    "no length": (lambda _: stream(Sharded), {}),
+    "no length, a state": (lambda _: stream(Counting, num_workers=2), {}),
+    "no length, limited": (lambda _: stream(Sharded), {"limit_train_batches": 2}),
+    "two loaders": (lambda _: [shuffled(), shuffled(6)], {}),
+    "reloaded": (lambda _: shuffled(), reload(1)),
+    "reloaded, by steps": (lambda _: shuffled(), reload(1) | {"max_steps": 14}),
+    "reloaded, distributed": (lambda _: distributed(), reload(1)),
+    "reloaded, no length": (lambda _: stream(Sharded, num_workers=1), reload(1)),
+    "reloaded, growing": (lambda model: shuffled(4 + 2 * model.current_epoch), reload(1)),
+    "reloaded, one generator": (lambda model: shuffled(generator=model.generator), reload(1)),
+    "reloaded rarely, new generators": (
+        lambda _: shuffled(generator=torch.Generator().manual_seed(0)),
+        reload(2),
+    ),
+}
+SAVED = {
+    "by steps": {"every_n_train_steps": 1},
+    "after validation": {"save_on_train_epoch_end": False},
+    "after the epoch": {"save_on_train_epoch_end": True},
+}
+
+
+@pytest.mark.parametrize("when", SAVED)
+@pytest.mark.parametrize(("make_loader", "settings"), RUNS.values(), ids=RUNS)
+def test_resume_through_a_checkpoint(tmp_path, when, make_loader, settings):
+    def fit(seed, path=None):
+        seed_everything(seed)
+        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **SAVED[when])
+        trainer = lightning.Trainer(max_epochs=4, callbacks=[saver], **settings, **QUIET)
+        trainer.fit(model := Model(make_loader), ckpt_path=path)
+        return model.seen
+
+    whole = fit(0)
+    paths = sorted((tmp_path / "0").iterdir())
+    assert len(paths) >= 3
+    assert len({batch for _, batch in whole}) == len(whole)
+    for seed, path in enumerate(paths, 1):
+        step = int(path.stem.partition("=")[2])
+        assert fit(seed, path) == whole[step:], step
+
+
+RESIZED = f"""
+    import json, lightning
+    class Model(lightning.LightningModule):
+        def training_step(self, batch, _):
+            ranks = self.all_gather(batch).reshape(-1).tolist()
+            self.print(json.dumps([self.current_epoch, sorted(ranks)]))
+            return self.linear.weight.sum()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+    name, devices, size, source = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+    model = Model()
+    model.linear = torch.nn.Linear(1, 1, bias=False)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(name, "{{step}}", save_top_k=-1,
+                                                        every_n_train_steps=1)
+    lightning.Trainer(max_epochs=3, devices=devices, callbacks=[saver],
+                      strategy="ddp_fork" if devices > 1 else "auto", **{QUIET}
+    ).fit(model, shmloader.StatefulDataLoader(range(48), size, True), ckpt_path=source or None)
+"""
+
+
+@pytest.mark.timeout(300)
+def test_resume_on_another_number_of_devices(tmp_path):
+    def fit(*arguments):
+        out = run([*script(tmp_path, RESIZED), *arguments], cwd=tmp_path).stdout
+        return [json.loads(line) for line in out.splitlines()]
+
+    def require_whole_epochs(steps):
+        for epoch in range(3):
+            had = [index for at, indices in steps if at == epoch for index in indices]
+            assert sorted(had) == list(range(48))
+
+    two = fit("two", 2, 3, "")
+    three = fit("three", 3, 1, "two/step=11.ckpt")
+    require_whole_epochs(two[:11] + three)
+    require_whole_epochs(two[:11] + three[:2] + fit("one", 1, 5, "three/step=13.ckpt"))
+    require_whole_epochs(two[:8] + fit("at the end", 3, 2, "two/step=8.ckpt"))
