@@ -18,6 +18,8 @@ from shmloader._resume import Samplers, StatefulDataLoader, count_delivered, uns
 
 from .patching import Hook, register
 
+_COUNTERS = ("ready", "started", "processed", "completed")  # Of Lightning's progress.
+
 
 @dataclass
 class _Training:
@@ -26,6 +28,7 @@ class _Training:
     loaders: list[StatefulDataLoader[Any]]
     before_opening: list[dict[str, Any]] = field(default_factory=list)
     before_reading_ahead: list[dict[str, Any]] = field(default_factory=list)
+    reads: int = 0  # Since they were opened.
     resumed_epoch: int | None = None
 
     def contents(self) -> list[dict[str, Any]]:
@@ -33,7 +36,7 @@ class _Training:
 
     def undo_unused_opening(self, fetcher: Any) -> None:
         """So it makes no difference how often Lightning opens an epoch."""
-        if fetcher.fetched <= len(getattr(fetcher, "batches", ())) and not fetcher.done:
+        if self.reads <= len(getattr(fetcher, "batches", ())):
             for loader, content in zip(self.loaders, self.before_opening, strict=False):
                 loader._take_up(content)
 
@@ -50,13 +53,15 @@ def _training_of(owner: Any) -> _Training | None:
 def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
     if training := _training_of(fetcher):
         training.undo_unused_opening(fetcher)
-        training.before_opening = training.contents()
+        training.before_opening, training.reads = training.contents(), 0
     return original(fetcher)
 
 
 def _read(original: Callable[[Any], Any], fetcher: Any) -> Any:
-    if fetcher.length is None and (training := _training_of(fetcher)):
-        training.before_reading_ahead = training.contents()
+    if training := _training_of(fetcher):
+        training.reads += 1
+        if fetcher.length is None:
+            training.before_reading_ahead = training.contents()
     return original(fetcher)
 
 
@@ -89,26 +94,51 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
         for loader, predecessor in zip(ours, earlier.loaders, strict=False):
             loader._succeed(predecessor._content())
     _trainings[combined], epoch = training, progress.processed
-    pairs = zip(combined.flattened, combined.limits, strict=True)
-    stateful = [(loader, limit) for loader, limit in pairs if dataset_state.is_stateful(loader)]
-    for at, (loader, limit) in enumerate(stateful[: len(states)]):
+    is_over = False
+    for at, loader in enumerate(
+        [*filter(dataset_state.is_stateful, combined.flattened)][: len(states)]
+    ):
         if any(loader is each for each in ours):
-            is_over = _resume(loop, loader, states[at], limit)
-            is_counted = progress.started <= progress.processed
-            epoch = progress.processed + (is_over and not is_counted)
+            is_over = _resume(loop, loader, states[at])
+            epoch = progress.processed + (is_over and progress.started > progress.processed)
             training.resumed_epoch = max(epoch - is_over, 0)
             states[at] = loader.state_dict()
     loop._combined_loader_states_to_load = states
     original(loop)
     loop._combined_loader_states_to_load = []
+    if is_over and loop.restarting:
+        _end_saved_epoch(loop, epoch)
+    elif states and not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
+        # Before 2.5, it does not count the batch in which it saved, and so runs one too many.
+        batches = loop.epoch_loop.batch_progress.current
+        batches.completed = batches.processed
     if states or earlier:  # Lightning opens the epoch before it tells the samplers.
         for loader in ours:
             for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
                 getattr(sampler, "set_epoch", int)(epoch)
 
 
-def _resume(loop: Any, loader: Any, state: Any, limit: float) -> bool:
+def _end_saved_epoch(loop: Any, next_epoch: int) -> None:
+    """Goes on as from a checkpoint between epochs. Lightning's own ways there differ by version,
+    and some train on one more batch, or count an epoch twice."""
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    is_in_last_batch = batches.current.completed < batches.current.processed
+    if not is_in_last_batch and epochs.current.processed < next_epoch:
+        return  # It was saved in validation. Lightning finishes that, and runs the epoch's hooks.
+    for name in _COUNTERS:
+        more = next_epoch - getattr(epochs.current, name)
+        for tracker in (epochs.current, epochs.total):
+            setattr(tracker, name, getattr(tracker, name) + more)
+    batches.total.completed += is_in_last_batch
+    loop.epoch_loop._batches_that_stepped += is_in_last_batch
+    loop._restarting = loop.epoch_loop.restarting = False
+
+
+def _resume(loop: Any, loader: Any, state: Any) -> bool:
     """Returns whether the saved epoch is over."""
+    combined = loop._combined_loader
+    limit = max(combined.limits)
+    is_longest = combined.limits[[*map(id, combined.flattened)].index(id(loader))] == limit
     progress, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     was_last = batches.is_last_batch or progress.started <= progress.processed
     try:
@@ -121,10 +151,10 @@ def _resume(loop: Any, loader: Any, state: Any, limit: float) -> bool:
     record = loader._loaded["pass"]
     count = count_delivered(record) if record else 0
     is_over = not record or not loop.restarting or count >= limit or (was_last and count > 0)
-    if record and "resized" in record and loader._loaded["shape"] != state["loader"]["shape"]:
+    if record and is_longest and loader._loaded["shape"] != state["loader"]["shape"]:
         # The epoch now has another number of batches, and Lightning ends it by that number.
         shift = (limit if is_over else count) - batches.current.ready
-        for name in ("ready", "started", "processed", "completed"):
+        for name in _COUNTERS:
             setattr(batches.current, name, max(getattr(batches.current, name) + shift, 0))
         batches.is_last_batch = is_over
     if record and is_over:
@@ -162,7 +192,7 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
             Hook("_FitLoop.setup_data", _set_up_data, _RELOAD),
             Hook("_FitLoop.on_save_checkpoint", _save, ("_state_dicts",)),
             Hook("_DataFetcher.__iter__", _open, ("combined_loader",)),
-            Hook("_DataFetcher.__next__", _read, ("length", "fetched", "done")),
+            Hook("_DataFetcher.__next__", _read, ("length", "iterator")),
         ],
         "With this version of Lightning, a StatefulDataLoader may repeat or skip batches when it "
         "resumes at an epoch's end, has no length, is reloaded or changes its size. Use Lightning "
