@@ -55,9 +55,6 @@ class Fingerprint:
             if before.get(path) is not ... and before.get(path) != after.get(path)
         ]
 
-    def __contains__(self, path: str) -> bool:
-        return path in self._marks
-
     def unseen_by_workers(self, later: Fingerprint) -> list[str]:
         """Those changes that a worker's copy does not have."""
         same = {path for path, value in self._shared.items() if later._shared.get(path) is value}

@@ -7,18 +7,19 @@ import itertools
 import pickle
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from shmloader._base import fields, require_int, torch_private
 from shmloader._fetch import numpy_collate
-from shmloader._loader import resources
+from shmloader._loader import resources, sampler_chain
 
-from . import dry_run, findings
+from . import dry_run, findings, setup_findings
 from .findings import Finding
 from .probe import Probe
+from .worker_effects import Effects
 
 _MOST_FIELDS_SHOWN = 24
 _MOST_BATCHES_COUNTED = 100_000
@@ -31,6 +32,8 @@ class Report:
     """How many were loaded."""
     structure: str
     """The fields and shapes of the first and the last of them."""
+    looked_for: tuple[str, ...] = field(default=(), compare=False)
+    """The faults that this loader could have shown."""
 
     @property
     def ok(self) -> bool:
@@ -41,7 +44,10 @@ class Report:
         for finding in self.findings:
             lines += [f"Problem: {finding.cause}", f"   Cure: {finding.cure}"]
         if self.ok:
-            lines.append("No problem found. If your loop sees other batches, look in the loop.")
+            lines += ["It found none of these:", *(f"  {fault}" for fault in self.looked_for)]
+            lines.append(
+                "It cannot tell whether samples are right, or what your loop does to them."
+            )
         return "\n".join(lines)
 
 
@@ -57,6 +63,7 @@ def check(loader: DataLoader[Any], batches: int | None = 32) -> Report:
     loader = vars(loader).get("base_dataloader", loader)  # From accelerate's wrapper.
     run = _Run(loader, batches)
     found = list(findings.in_dataset(loader.dataset, loader.num_workers))
+    found += setup_findings.between_epochs(loader)
     with dry_run.GeneratorsPutBack(loader), dry_run.dataset_put_back(loader):
         try:
             for finding in run.findings():
@@ -64,10 +71,27 @@ def check(loader: DataLoader[Any], batches: int | None = 32) -> Report:
         except Exception as error:
             cause = f"After {run.count} batches, loading raised {type(error).__name__}: {error}"
             found.append(Finding("error", cause, "Fix that error first, and check again."))
+    found += setup_findings.in_workers(loader, [*run.effects.values()])
     first_of_each = {finding.kind: finding for finding in reversed(found)}
-    report = Report(tuple(reversed(first_of_each.values())), run.count, "\n".join(run.shapes))
-    print(report)
+    unique, structure = tuple(reversed(first_of_each.values())), "\n".join(run.shapes)
+    print(report := Report(unique, run.count, structure, tuple(_looked_for(loader))))
     return report
+
+
+def _looked_for(loader: DataLoader[Any]) -> Iterator[str]:
+    yield "errors, empty batches, or a field whose dtype or rank changes"
+    yield "a buffer that samples share, or tensors that are not on the CPU"
+    if loader.collate_fn in (default_collate, numpy_collate):
+        yield "a batch that differs from its samples"
+    if any(isinstance(sampler, DistributedSampler) for sampler in sampler_chain(loader)):
+        yield "a sign that the sampler's epoch is never set (it is surest after two epochs)"
+    if not loader.num_workers:
+        return
+    yield "workers that repeat each other's samples or random numbers"
+    yield "a cache, counter or large list in each worker, or a handle from before the fork"
+    yield "far more computing threads than cores"
+    if loader.persistent_workers:
+        yield "a change to the dataset that persistent workers miss (it is surest after an epoch)"
 
 
 class _Run:
@@ -80,6 +104,7 @@ class _Run:
         self.count = 0
         self._bad_samples: list[Any] = []
         self.shapes: list[str] = []
+        self.effects: dict[int, Effects] = {}  # By worker.
 
     def findings(self) -> Iterator[Finding]:
         with self._probed() as results:
@@ -102,7 +127,7 @@ class _Run:
             if is_exact := 0 < count <= promised:
                 with self._probed([last]) as results:
                     for result in results:
-                        yield from self._look_at(count - 1, result)
+                        yield from self._look_at(count - 1, result, is_alone=True)
         if self._bad_samples:  # A batch may have been dropped.
             yield findings.bad_samples(self._bad_samples)
         is_wrong = count > promised or (is_exact and count < promised and not self._bad_samples)
@@ -124,10 +149,16 @@ class _Run:
             getattr(results, "_shutdown_workers", lambda: None)()
             self._bad_samples += resources.resources_of(trial).meter.bad_samples
 
-    def _look_at(self, number: int, result: dict[str, Any]) -> Iterator[Finding]:
+    def _look_at(
+        self, number: int, result: dict[str, Any], is_alone: bool = False
+    ) -> Iterator[Finding]:
+        """`is_alone` says that a worker was started for this batch."""
         self.shapes[1:] = [_describe(number, result["batch"])]
         self.count += 1
-        return self._review.batch(number, result["batch"], pickle.loads(result["evidence"]))
+        evidence = pickle.loads(result["evidence"])
+        if evidence.effects and not is_alone:
+            self.effects[evidence.worker] = evidence.effects
+        return self._review.batch(number, result["batch"], evidence)
 
 
 def _describe(number: int, batch: Any) -> str:

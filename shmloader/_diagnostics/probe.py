@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shmloader._base import fields, rng, torch_private
 
+from .worker_effects import Effects, EffectWatch
+
 Sample = dict[str, Any]  # From the path of each leaf to a private copy of its value.
 
 _SEARCHED_BYTES = 4 << 20
@@ -30,6 +32,7 @@ class Evidence:
     # The dataset's generators that were drawn from, each with a name for the stream that it is on.
     streams: dict[str, bytes] = field(default_factory=dict)
     may_shard: bool = False
+    effects: Effects | None = None
 
 
 def copy_leaves(value: Any) -> Sample:
@@ -73,6 +76,7 @@ class Probe:
         self._batched = loader.batch_sampler is not None
         self._dataset = None if loader.num_workers else loader.dataset
         self._worker = 0
+        self._watch: EffectWatch | None = None
         self._may_shard = False
         self._generators: dict[str, tuple[Any, bytes]] = {}
         self._last: tuple[Any, Sample] | None = None
@@ -88,6 +92,7 @@ class Probe:
             after = getattr(self._dataset, "__dict__", {})
             self._may_shard |= any(after[name] is not before.get(name) for name in after)
         self._note_generators()
+        self._watch = EffectWatch(self._dataset)
 
     def _note_read(self, name: str) -> None:
         self._may_shard |= name in ("id", "dataset")
@@ -111,6 +116,7 @@ class Probe:
         }
         evidence = Evidence(self._worker, [copy_leaves(row) for row in rows], devices)
         evidence.streams, evidence.may_shard = self._streams(), self._may_shard
+        evidence.effects = self._watch.after_batch() if self._watch else None
         changed = self._changed_since_last()
         batch = self._collate_fn(samples)
         if rows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import multiprocessing
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import torch_private
+from shmloader._base import Fingerprint, torch_private
 from shmloader._pool import ProcessPool
 from shmloader._transport import BATCH, WorkerDiedError
 
@@ -51,6 +52,9 @@ class PoolIterator(LoaderIterator):
         if not has_drawn:
             super().__init__(loader, plan.seed)
         self._started_with = _fixed_for_a_pool(loader)
+        if asked_to_persist(loader):
+            with contextlib.suppress(Exception):  # Only `check` reads it.
+                self.dataset_at_start = Fingerprint({"dataset": loader.dataset})
         tuner = tuner if tuner and tuner.is_elastic else None
         count = self._num_workers = int(self._num_workers)
         job = self._job(self._after_sharding(loader.worker_init_fn))

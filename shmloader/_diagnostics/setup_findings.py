@@ -1,0 +1,112 @@
+"""The rules by which `check` finds what goes wrong between workers, and from epoch to epoch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from shmloader._base import Fingerprint, machine
+from shmloader._fetch import dataset_state
+from shmloader._loader import epoch_counter, options, sampler_chain
+
+from . import own_code
+from .findings import Finding
+from .worker_effects import Effects, open_handles
+
+# These call a sampler's set_epoch themselves.
+_TRAINERS = ("lightning", "pytorch_lightning", "accelerate", "ignite", "composer", "mmengine")
+_FAR_ABOVE = 4
+
+
+def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Finding]:
+    """`effects` has the last of each worker that gave a batch."""
+    dataset, workers = loader.dataset, int(loader.num_workers)
+    context = loader.multiprocessing_context or torch.multiprocessing
+    is_forked = workers and context.get_start_method() == "fork"
+    for path, handle in open_handles(own_code.OwnCode(dataset)).items() if is_forked else ():
+        if not effects or any(each.handles.get(path) == id(handle) for each in effects):
+            yield Finding(
+                "unsafe_handle",
+                f"{path} is a {type(handle).__name__} that was opened before the workers were "
+                "forked. They all share it, and can get each other's data, corrupt it or hang.",
+                "Open it in each worker: in worker_init_fn, or when __getitem__ first needs it.",
+            )
+    # There, a count is the place in the epoch.
+    has_place = isinstance(dataset, IterableDataset) or dataset_state.is_stateful(dataset)
+    for path, kind in (pair for each in effects for pair in each.filled.items()):
+        if kind == "counter" and not has_place:
+            yield Finding(
+                "lost_in_workers",
+                f"{path} is counted up in the workers' copies of the dataset. Your own copy never "
+                "changes, and theirs are lost with them.",
+                "Return the figure with each sample and add it up in the loop, or keep it in a "
+                "multiprocessing.Value.",
+            )
+        elif kind == "cache" and not has_place and not loader.persistent_workers:
+            yield Finding(
+                "lost_in_workers",
+                f"{path} fills up in each worker's copy of the dataset, and is lost with the "
+                "workers after every epoch.",
+                "For a cache, use shmloader.CachedDataset, which all workers and epochs share. "
+                "Anything that the loop needs must be returned with the sample.",
+            )
+    threads, cores = max((each.threads for each in effects), default=1), machine.cores()
+    samples_wait = threads == 1 and sum(each.samples_wait for each in effects) > len(effects) / 2
+    if effects and workers * threads >= _FAR_ABOVE * max(cores, 1) and not samples_wait:
+        yield Finding(
+            "too_many_threads",
+            f"{workers} workers with {threads} computing thread{'s' * (threads > 1)} each compete "
+            f"for {cores:g} cores.",
+            'Lower num_workers, or pass "auto".'
+            if threads == 1
+            else "Give each worker one thread: set OMP_NUM_THREADS=1, and call "
+            "torch.set_num_threads(1) or cv2.setNumThreads(0) in worker_init_fn.",
+        )
+
+
+def between_epochs(loader: DataLoader[Any]) -> Iterator[Finding]:
+    if loader.num_workers and options.asked_to_persist(loader):
+        yield from _unseen_changes(loader)
+    for sampler in sampler_chain(loader):
+        if isinstance(sampler, DistributedSampler) and sampler.shuffle and not sampler.epoch:
+            yield from _never_set(epoch_counter(loader).started)
+
+
+def _unseen_changes(loader: DataLoader[Any]) -> Iterator[Finding]:
+    dataset, code = loader.dataset, own_code.OwnCode(loader.dataset)
+    cure = (
+        "Use prefetch_next_epoch=True in place of persistent_workers, which restarts the workers "
+        "after a change. Or keep the value in a multiprocessing.Value."
+    )
+    if isinstance(dataset, IterableDataset):
+        cure = "Turn persistent_workers off, or keep the value in a multiprocessing.Value."
+    started_with = getattr(loader._iterator, "dataset_at_start", None)
+    changes = (
+        started_with.unseen_by_workers(Fingerprint({"dataset": dataset})) if started_with else ()
+    )
+    for path in changes:
+        if code.uses(path) or not any(name.startswith("_") for name in own_code.names_in(path)):
+            cause = f"{path} has changed since the persistent workers started. They never see that."
+            yield Finding("stale_attribute", cause, cure)
+    for name in own_code.attributes_set_by(getattr(type(dataset), "set_epoch", None)):
+        if f"dataset.{name}" in code.parts:
+            cause = f"set_epoch() changes dataset.{name}, which persistent workers never see."
+            yield Finding("stale_attribute", cause, cure)
+
+
+def _never_set(epochs_run: int) -> Iterator[Finding]:
+    if epochs_run > 1:
+        evidence = f"is still 0 after {epochs_run} epochs"
+    elif not (sys.modules.keys() & _TRAINERS or own_code.program_mentions("set_epoch")):
+        evidence = "is set nowhere in your program"
+    else:
+        return
+    yield Finding(
+        "fixed_order",
+        f"The DistributedSampler's epoch {evidence}, so every epoch has the same order.",
+        "Call sampler.set_epoch(epoch) before each epoch.",
+    )

@@ -1,0 +1,158 @@
+"""What a worker does to its copy of the dataset, and with its threads. It runs in the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+import socket
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmloader._base import machine
+
+from .own_code import OwnCode, is_own
+
+_WATCHED_BATCHES = 6
+_MOST_ITEMS_READ = 10_000
+_CACHED_FUNCTION = type(functools.cache(int))
+# The classes whose objects must not be used on both sides of a fork, by their packages.
+_HANDLES = {
+    "h5py": ("File", "Group", "Dataset"),
+    "tables": ("File",),
+    "netCDF4": ("Dataset",),
+    "lmdb": ("Environment", "Transaction"),
+    "builtins": ("Environment", "Transaction"),  # LMDB's, in its C extension.
+    "sqlite3": ("Connection", "Cursor"),
+    "psycopg": ("Connection",),
+    "psycopg2": ("connection",),
+    "http": ("HTTPConnection",),
+    "requests": ("Session",),
+    "urllib3": ("PoolManager",),
+    "httpx": ("Client", "AsyncClient"),
+    "aiohttp": ("ClientSession",),
+    "botocore": ("BaseClient",),
+    "grpc": ("Channel",),
+}
+
+
+def open_handles(code: OwnCode) -> dict[str, Any]:
+    """A library that opens one for itself is trusted with it, unless it is a socket."""
+
+    def is_open_handle(path: str, part: Any) -> bool:
+        if issubclass(type(part), socket.socket):
+            return bool(part.fileno() >= 0)
+        kinds = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(part).__mro__)
+        package = next(
+            (package for package, name in kinds if name in _HANDLES.get(package, ())), ""
+        )
+        return bool(package) and code.uses(path) and _is_open(package, part)
+
+    return {path: part for path, part in code.parts.items() if is_open_handle(path, part)}
+
+
+def _is_open(package: str, handle: Any) -> bool:
+    try:
+        if package == "sqlite3":
+            getattr(handle, "connection", handle).total_changes  # noqa: B018
+        return package != "h5py" or bool(handle)
+    except Exception:
+        return False
+
+
+@dataclass
+class Effects:
+    """So far, in one worker."""
+
+    filled: dict[str, str]  # From the path of what keeps growing to "cache" or "counter".
+    handles: dict[str, int]  # The id of each.
+    threads: int
+    samples_wait: bool = False  # For storage, rather than for a core.
+
+
+class EffectWatch:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._amounts = [_amounts(OwnCode(dataset), dataset)]
+        self._effects = Effects({}, {}, 1)
+        self._clocks = _clocks()
+
+    def after_batch(self) -> Effects:
+        is_first = len(self._amounts) == 1
+        seconds, cpu_s, queued_s = map(operator.sub, _clocks(), self._clocks)
+        if len(self._amounts) <= _WATCHED_BATCHES:
+            code = OwnCode(self._dataset)
+            self._amounts.append(_amounts(code, self._dataset))
+            filled = {
+                path: "counter" if _is_number(code.parts[path]) else "cache"
+                for path in self._amounts[-1]
+                if _keeps_growing([each.get(path, 0) for each in self._amounts])
+            }
+            handles = {path: id(handle) for path, handle in open_handles(code).items()}
+            self._effects = Effects(filled, handles, 1)
+        self._effects.threads = _computing_threads()
+        if is_first:  # Later, it also waits for tasks.
+            self._samples_wait = seconds - cpu_s - queued_s > max(cpu_s, 0.002)
+        self._effects.samples_wait = self._samples_wait
+        return self._effects
+
+
+def _clocks() -> tuple[float, ...]:
+    return time.perf_counter(), *machine.cpu_times()
+
+
+def _keeps_growing(amounts: list[float]) -> bool:
+    """What is set up once, on first use, grows only once."""
+    steps = [after - before for before, after in itertools.pairwise(amounts)]
+    return min(steps) >= 0 and sum(step > 0 for step in steps) >= 2
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _amounts(code: OwnCode, dataset: Any) -> dict[str, float]:
+    """How much each cache or counter holds."""
+    amounts: dict[str, float] = {}
+    for path, part in code.parts.items():
+        with contextlib.suppress(Exception):  # A dataset with no length, or a sparse tensor.
+            if type(part) is _CACHED_FUNCTION and is_own(part.__wrapped__):
+                held = part.cache_info().currsize
+                amounts[path] = held if path.endswith("__getitem__") or held > 32 else 0
+            elif not code.uses(path):
+                continue
+            elif _is_number(part) and code.increments(path):
+                amounts[path] = part
+            elif issubclass(type(part), (dict, list, set, deque)):
+                amounts[path] = _count_data(part.values() if isinstance(part, dict) else part)
+            elif type(part) in (np.ndarray, torch.Tensor) and len(part) == len(dataset):
+                is_private = (
+                    part.flags.owndata if type(part) is np.ndarray else not part.is_shared()
+                )
+                rows = part.reshape(len(part), -1)[:, :: max(part[0].reshape(-1).shape[0] // 8, 1)]
+                amounts[path] = int((rows != 0).sum()) * is_private
+    return amounts
+
+
+def _count_data(items: Any) -> int:
+    """Files that a worker opens as it needs them are no cache."""
+    if len(items) > _MOST_ITEMS_READ:
+        return sum(map(operator.is_not, items, itertools.repeat(None)))
+    return sum(
+        item is not None and not hasattr(type(item), "close") and type(item) is not np.memmap
+        for item in items
+    )
+
+
+def _computing_threads() -> int:
+    import psutil  # It takes as long to import as the rest of the package.
+
+    seconds = [each.user_time + each.system_time for each in psutil.Process().threads()]
+    least_s = max(max(seconds) / 10, 0.03)
+    return max(torch.get_num_threads(), sum(each >= least_s for each in seconds))
