@@ -10,6 +10,7 @@ import ctypes
 import itertools
 import mmap
 import types
+import weakref
 from collections import deque
 from typing import Any
 
@@ -93,9 +94,21 @@ def _identity(value: Any) -> Any:
     if issubclass(cls, np.generic):
         return cls, value.tobytes()
     if issubclass(cls, torch.Tensor):
-        return id(value), torch_private.writes_to(value)
+        return _Same(value), torch_private.writes_to(value)
     is_looked_into = cls in (list, tuple, set, deque, types.MethodType) or issubclass(cls, dict)
-    return cls if is_looked_into else id(value)
+    return cls if is_looked_into else _Same(value)
+
+
+class _Same:
+    """An object's identity. Its address alone is not, for the next object may get that."""
+
+    def __init__(self, value: Any) -> None:
+        self._id = id(value)
+        self._ref = weakref.ref(value) if type(value).__weakrefoffset__ else None
+
+    def __eq__(self, other: object) -> bool:
+        is_alive = self._ref is None or self._ref() is not None
+        return is_alive and isinstance(other, _Same) and self._id == other._id
 
 
 def _contents(value: Any) -> bytes | None:

@@ -129,14 +129,26 @@ def is_users(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] not in _NOT_THE_USERS
 
 
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """With those of its comprehensions and inner functions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+
+
 def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
-    if type(value) is not types.FunctionType:
+    if type(value) is property:
+        yield "", value.fget
+    elif type(value) in (classmethod, staticmethod):
+        yield "", value.__func__
+    elif type(value) is not types.FunctionType:
         for cls in filter(is_users, type(value).__mro__):
             yield from ((f".{name}", child) for name, child in list(vars(cls).items()))
     elif is_users(value):
         yield from ((f"'s default {at}", each) for at, each in enumerate(value.__defaults__ or ()))
         code, module = value.__code__, value.__globals__
-        yield from ((f"'s {name}", module[name]) for name in code.co_names if name in module)
+        yield from ((f"'s {name}", module[name]) for name in names_in(code) if name in module)
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # An empty cell.
                 yield f"'s {name}", cell.cell_contents

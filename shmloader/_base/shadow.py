@@ -173,20 +173,12 @@ class Shadows:
         for cell in new_cells:
             if cell != types.CellType():  # It is not empty.
                 self._made[id(cell)][1].cell_contents = self.of(cell.cell_contents)
-        for name in _names_in(code):
+        for name in object_graph.names_in(code):
             if name in module and names[name] is (part := module[name]):
                 is_imported = type(part) is types.FunctionType and part.__globals__ is not module
                 if not (is_imported and _is_installed(part)):
                     names[name] = self.of(part)
         return twin
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """With those of its comprehensions and inner functions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
 
 
 def _slots(cls: type) -> list[str]:

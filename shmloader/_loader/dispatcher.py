@@ -242,6 +242,8 @@ class Dispatcher:
             hung_up, now = ready == native.HUNG_UP, perf_counter()
             if (hung_up or now >= self._check_at) and self._watch(hung_up):
                 break
+            if now - since >= min(timeout_s, hangs.patience_s) and self._end_unwanted_work():
+                break
             if now >= deadline:
                 worker, report = self._describe_stuck()
                 raise RuntimeError(
@@ -257,6 +259,17 @@ class Dispatcher:
         if has_warned:
             hangs.ended(waited_s)
         return ready
+
+    def _end_unwanted_work(self) -> bool:
+        """Replaces the awaited worker, if it is stuck in a guess that was thrown away."""
+        worker, head_start = self._awaited_worker(), self._head_start
+        if head_start and head_start.excuses(worker, self._schedule):
+            self._pool.kill(worker)
+            return self._watch(hung_up=True)
+        return False
+
+    def _awaited_worker(self) -> int:
+        return next(t.worker for t in self._schedule.undelivered.values() if t.answer is None)
 
     def _watch(self, hung_up: bool) -> bool:
         """Raises if a worker has died, or replaces it and returns True."""
@@ -336,7 +349,7 @@ class Dispatcher:
 
     def _describe_stuck(self) -> tuple[str, str]:
         """Names the worker whose batch is next, and says what it is doing."""
-        worker = next(t.worker for t in self._schedule.undelivered.values() if t.answer is None)
+        worker = self._awaited_worker()
         report = self._pool.describe_stuck(worker, self._describe_work(worker))
         return f"worker {worker} (pid {self._meter.pids[worker]})", report
 

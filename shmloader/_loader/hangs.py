@@ -41,8 +41,11 @@ class HangWatch:
 
 
 def _likely_cure(report: str, is_forked: bool) -> str:
-    if not (frame := _FRAME.search(report)):
+    # The main thread comes last, with its innermost frame first. A sample's stack runs the other way.
+    frames = list(_FRAME.finditer(report.rpartition("hread 0x")[2]))
+    if not frames:
         return "It shows no stack, so it is still importing your script, or has been stopped."
+    frame = frames[-1 if "Still loading" in report else 0]
     place = f"{frame[1].rpartition('-packages')[2]} {linecache.getline(frame[1], int(frame[2]))}"
     if _READING.search(place):
         return "It seems to wait for a file, a server or a program. Give that call a time limit."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import multiprocessing
 import operator
 from time import perf_counter
@@ -43,6 +44,8 @@ class InProcessIterator(LoaderIterator):
         self._shard_in_place()
         self._plan, job = plan, self._job(loader.worker_init_fn)
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
+        if resources_of(loader).tuner:  # With workers, the sampler draws its seed by now.
+            plan.tasks = itertools.chain([*itertools.islice(plan.tasks, 1)], plan.tasks)
         owned, setup = resources_of(loader), Setup.of(loader, plan.options, has_workers=False)
         self._meter = owned.meter = owned.meter.following(plan.epoch, 1, setup)
         self._cpu_due_at = 0.0

@@ -42,6 +42,7 @@ class Pool(Protocol):
     def sample_in_hand(self, worker_id: int) -> int:
         """While it is on a task that has `crashes`, the position of its sample. Otherwise -1."""
 
+    def kill(self, worker_id: int) -> None: ...
     def find_dead(self, hung_up: bool) -> int | None: ...
     def replace(self, worker_id: int, base_seed: int) -> None:
         """Puts a new worker in the place of a dead one, whose answers have been taken."""

@@ -191,6 +191,9 @@ class ProcessPool:
                 return worker_id
         return None
 
+    def kill(self, worker_id: int) -> None:
+        worker_process.end_all([self.workers[worker_id]], grace_s=0)
+
     def describe_stuck(self, worker_id: int, in_hand: str) -> str:
         worker = self.workers[worker_id]
         starting = "" if worker.port.started() else "It had not finished starting. "

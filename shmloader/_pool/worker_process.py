@@ -33,9 +33,10 @@ from .job_pickling import Shipment
 GRACE_S = 5.0
 # What they get where stock gives none: at exit, and after Ctrl-C.
 SHORT_GRACE_S = 0.1
-# As faulthandler shows a thread of an executor that waits for work, and the one that writes stacks.
+# As faulthandler shows our own threads that do none of the dataset's work.
 _IDLE_THREAD = re.compile(
-    r"(Current t|T)hread 0x.*\n.*(concurrency.py.* in _serve|worker.py.* in _write_stack)\n"
+    r"(Current t|T)hread 0x.*\n.*"
+    r"(concurrency.py.* in _serve|worker.py.* in _write_stack| in exit_with_consumer)\n"
     r"(  .*\n)*\n?"
 )
 _STACK_WAIT_S = 1.0

@@ -127,6 +127,18 @@ def test_tables_are_gathered_without_workers_in_the_same_order():
     assert loader.num_workers > 0  # Stock refuses 0 with a prefetch_factor, when it is rebuilt.
 
 
+def test_two_tables_that_are_zipped_draw_their_orders_as_with_workers():
+    def orders(workers):
+        torch.manual_seed(0)
+        table = torch.utils.data.TensorDataset(torch.arange(64))
+        first, second = (DataLoader(table, 2, True, num_workers=workers) for _ in range(2))
+        return [[*zip(first, second, strict=True)] for _ in range(3)], first
+
+    got, loader = orders("auto")
+    assert_same(got, orders(2)[0])
+    assert loader.stats().auto_workers.startswith("0 workers")
+
+
 def test_code_of_the_users_always_runs_in_a_worker():
     loader = DataLoader(Computed(2, lambda _: get_worker_info().id), num_workers="auto")
     assert [len(list(loader)) for _ in range(3)] == [2, 2, 2]

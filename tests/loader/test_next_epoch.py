@@ -476,3 +476,53 @@ def test_what_cannot_work_is_refused(make, message):
 class Remembers(Computed):
     place = 0
     state_dict, load_state_dict = Counting.state_dict, Counting.load_state_dict
+
+
+SHARD = {"scale": 0}
+
+
+class Reloaded:
+    shard = None
+
+    def __len__(self):
+        return 4
+
+    @property
+    def offset(self):
+        return sum([SHARD[key] for key in ["scale"]])
+
+    def __getitem__(self, index):
+        return int(self.shard[index]) + self.offset
+
+
+@pytest.mark.filterwarnings("ignore:prefetch_next_epoch gains nothing")
+@pytest.mark.parametrize("change", ["a tensor at the old one's address", "a global"])
+def test_a_change_that_is_easy_to_miss(change):
+    dataset, seen = Reloaded(), []
+    dataset.shard, SHARD["scale"] = torch.zeros(1000), 0
+    with DataLoader(dataset, 4, **EARLY) as loader:
+        for epoch in range(6):
+            if change == "a global":
+                SHARD["scale"] = epoch
+            else:
+                dataset.shard = None
+                dataset.shard = torch.full((1000,), epoch)
+            seen += [batch.tolist() for batch in loader]
+    assert seen == [[epoch] * 4 for epoch in range(6)]
+
+
+def test_a_wrong_guess_that_never_ends_is_no_timeout():
+    started = multiprocessing.Event()
+
+    def load(index):
+        if get_batch_info().epoch == 1:
+            started.set()
+            time.sleep(1000)
+        return index
+
+    with DataLoader(Computed(2, load), 2, timeout=2, **EARLY) as loader:
+        loader.set_epoch(0)
+        list(loader)
+        assert started.wait(30)
+        loader.set_epoch(5)
+        assert [batch.tolist() for batch in loader] == [[0, 1]]
