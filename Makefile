@@ -4,9 +4,15 @@ BIN := .venv/bin
 EXTENSION := shmloader/_C.abi3.so
 CPP := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 WARNINGS := -Wall -Wextra -Wshadow -Werror
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
+AARCH64 := aarch64-linux-gnu-g++
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
+MACOS := build/platforms/bin/python -m ziglang c++ -target aarch64-macos
 BENCH := $(BIN)/python -m pytest -q bench --benchmark-quiet --timeout 3600
 
-.PHONY: build demo test test-long test-native test-integrations test-torch lint soak bench bench-peers wheel
+.PHONY: build demo test test-long test-native test-platforms test-integrations test-vision \
+	test-oldest test-torch lint soak bench bench-peers bench-keras wheel
 .DELETE_ON_ERROR:
 
 build: $(EXTENSION)
@@ -25,10 +31,28 @@ test-native: build/stress-address build/stress-thread
 	@# Older ThreadSanitizers cannot cope with the address randomisation of newer kernels.
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/stress-thread
 
+test-platforms: build/os-calls build/aarch64/os-calls build/aarch64/stress build/platforms/.ready \
+		.venv/.ready
+	LD_LIBRARY_PATH=build build/os-calls
+	set -e; for page in 4096 16384 65536; do \
+		$(QEMU) -p $$page -E LD_LIBRARY_PATH=build/aarch64 build/aarch64/os-calls $$page; \
+		$(QEMU) -p $$page build/aarch64/stress; \
+	done
+	build/platforms/bin/cibuildwheel --platform linux --print-build-identifiers
+	$(call cross_compile,$(AARCH64),aarch64,-ldl -lrt)
+	$(call cross_compile,$(MACOS),macos,-undefined dynamic_lookup)
+
 test-integrations: build build/integrations/.ready
 	build/integrations/bin/python -m pytest -q tests/integrations/libraries $(ARGS)
 
-test-torch: test-torch-2.11.0 test-torch-2.14.1
+test-vision: build build/vision/.ready
+	build/vision/bin/python -m pytest -q tests/integrations/vision $(ARGS)
+
+test-oldest: build build/oldest/.ready
+	build/oldest/bin/python -m pytest -q tests/integrations/libraries $(ARGS)
+	build/oldest/bin/python -m pytest -q tests/integrations/vision $(ARGS)
+
+test-torch: test-torch-2.6.0 test-torch-2.9.1 test-torch-2.14.1
 
 # Plain `pytest` leaves the checkout off the path, so this tests the wheel.
 test-torch-%: wheel
@@ -42,7 +66,7 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --style=file:csrc/.clang-format --dry-run -Werror $(CPP) tests/native/* \
-		tests/accelerator/*.h tests/accelerator/*.cpp
+		tests/platforms/* tests/accelerator/*.h tests/accelerator/*.cpp
 	CXXFLAGS="$(WARNINGS) $(CXXFLAGS)" $(BIN)/python csrc/build_hook.py
 
 soak: build
@@ -55,9 +79,22 @@ bench-peers: build
 	$(BIN)/pip install -q --group peers
 	$(BENCH) --peers --charts docs $(ARGS)
 
-wheel: .venv/.ready
-	rm -f dist/*.whl
-	$(BIN)/python -m build --wheel --no-isolation
+bench-keras: build build/integrations/.ready
+	build/integrations/bin/python -m pytest -q bench/test_keras_job.py --benchmark-quiet $(ARGS)
+
+wheel: .venv/.ready build/manylinux/.ready
+	rm -rf build/wheel dist/*.whl
+	CXX=$(CURDIR)/build/manylinux/bin/$(MACHINE)-conda-linux-gnu-c++ \
+		$(BIN)/python -m build --wheel --no-isolation --outdir build/wheel
+	PATH="build/manylinux/bin:$$PATH" \
+		$(BIN)/auditwheel repair --strip --plat manylinux_2_28_$(MACHINE) -w dist build/wheel/*.whl
+	$(BIN)/abi3audit --strict dist/*.whl
+
+# The compiler and the C library of RHEL 8, so that the wheel needs nothing newer.
+build/manylinux/.ready:
+	micromamba create -q -y -p $(CURDIR)/$(@D) --override-channels -c conda-forge patchelf \
+		gxx_impl_$(CONDA_PLATFORM)=8.5 sysroot_$(CONDA_PLATFORM)=2.28
+	touch $@
 
 define environment
 	$(PYTHON) -m venv $(1)
@@ -69,8 +106,8 @@ endef
 	$(call environment,.venv,--group dev)
 	touch $@
 
-build/integrations/.ready: pyproject.toml
-	$(call environment,build/integrations,--group integrations)
+build/%/.ready: pyproject.toml
+	$(call environment,$(@D),--group $*)
 	touch $@
 
 $(EXTENSION): $(CPP) csrc/build_hook.py .venv/.ready
@@ -84,3 +121,25 @@ build/stress-%: $(wildcard tests/native/*) $(CPP)
 	mkdir -p build
 	$(CXX) -std=c++17 -O1 -g -pthread $(WARNINGS) -fsanitize=$(SANITIZE_$*) -iquote csrc \
 		tests/native/*.cpp $(WITHOUT_TORCH) -lrt -o $@
+
+NATIVE := -std=c++17 -O1 -pthread $(WARNINGS) -iquote csrc -iquote tests/native
+compiler_for = $(if $(findstring aarch64/,$(1)),$(AARCH64),$(CXX))
+
+build/aarch64/stress: $(wildcard tests/native/*) $(CPP)
+	mkdir -p $(@D)
+	$(AARCH64) $(NATIVE) tests/native/*.cpp $(WITHOUT_TORCH) -lrt -o $@
+
+build/os-calls build/aarch64/os-calls: $(wildcard tests/platforms/*) $(CPP)
+	mkdir -p $(@D)
+	$(call compiler_for,$@) -shared -fPIC -Wl,-z,relro,-z,now tests/platforms/importer.cpp \
+		-o $(@D)/libimporter.so
+	$(call compiler_for,$@) $(NATIVE) tests/platforms/os_calls.cpp $(WITHOUT_TORCH) \
+		csrc/worker/*.cpp -ldl -lrt -o $@
+
+# With this machine's Python and NumPy headers, which shows that it compiles and links, and no more.
+define cross_compile
+	mkdir -p build/$(2)
+	$(1) $(NATIVE) -shared -fPIC -DPy_LIMITED_API=0x030A0000 csrc/*/*.cpp $(3) -o build/$(2)/_C.so \
+		-isystem "$$($(BIN)/python -c 'import numpy; print(numpy.get_include())')" \
+		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+endef

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -79,3 +81,30 @@ def train(job: Job, source: Callable[[Job], Any]) -> tuple[float, float]:
     seconds = time.perf_counter() - began
     assert int(model.optimizer.iterations) == 4 + BATCHES
     return seconds, history["loss"][0]
+
+
+SOURCES = {"shmloader": ours, "stock behind from_generator": stock, "no loader": no_loader}
+TARGET = 5
+
+
+def test_the_job(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> None:
+    workload = next(each for each in WORKLOADS if each.name == "records-numpy")
+    job = workload.job(BATCHES)
+    rounds: list[list[tuple[float, float]]] = []
+    benchmark.pedantic(
+        lambda: rounds.append(
+            [measure.isolated(functools.partial(train, job, each)) for each in SOURCES.values()]
+        ),
+        rounds=pytestconfig.getoption("rounds"),
+    )
+    assert all(our[1] == stocks[1] for our, stocks, _ in rounds)
+    times = {name: sorted(each[at][0] for each in rounds) for at, name in enumerate(SOURCES)}
+    stocks_s = statistics.median(times["stock behind from_generator"])
+    header = "A Keras epoch on records-numpy", "s", "Spread", "Times stock", f"Target {TARGET}"
+    for name, seconds in times.items():
+        ratio = stocks_s / statistics.median(seconds)
+        outcome = ("met" if ratio >= TARGET else "MISSED") * (name == "shmloader")
+        spread = f"{seconds[0]:.2f} to {seconds[-1]:.2f}"
+        report.row(
+            header, name, f"{statistics.median(seconds):.2f}", spread, f"{ratio:.1f}", outcome
+        )

@@ -24,6 +24,8 @@ if IS_FREE_THREADED:
 else:
     IN_PACKAGE = "shmloader/_C.abi3.so"
     PYTHON_TAG = "cp310-abi3"
+# torch itself needs macOS 11.
+MACOS = max(11, int(os.environ.get("MACOSX_DEPLOYMENT_TARGET", "11").partition(".")[0]))
 FLAGS = [
     "-std=c++17",
     "-O2",
@@ -31,6 +33,7 @@ FLAGS = [
     "-fvisibility=hidden",
     "-pthread",
     *([] if IS_FREE_THREADED else ["-DPy_LIMITED_API=0x030A0000"]),
+    *([f"-mmacosx-version-min={MACOS}.0"] if sys.platform == "darwin" else []),
 ]
 
 
@@ -77,7 +80,9 @@ class BuildHook(BuildHookInterface):
 
 
 def platform_tag() -> str:
-    name = sysconfig.get_platform().replace("universal2", platform.machine())
+    name = sysconfig.get_platform()
+    if sys.platform == "darwin":  # From macOS 11 on, installers match only a minor version of 0.
+        name = f"macosx_{MACOS}_0_{platform.machine()}"
     return name.replace("-", "_").replace(".", "_")
 
 

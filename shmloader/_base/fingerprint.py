@@ -34,8 +34,8 @@ class Fingerprint:
             for path, value in object_graph.reachable(
                 root, name, through_code=True, avoid=avoid, most=_MOST_OBJECTS, scalars=True
             ):
-                if path in self._marks:  # A class's attribute, which the instance's own hides.
-                    continue
+                while path in self._marks:  # A base class has an attribute of the same name.
+                    path += " "
                 self._marks[path] = _mark(value)
                 if issubclass(type(value), _MEMORY) and _is_shared(value):
                     self._shared[path] = value

@@ -143,8 +143,13 @@ def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
     elif type(value) in (classmethod, staticmethod):
         yield "", value.__func__
     elif type(value) is not types.FunctionType:
+        own: dict[str, Any] = {}  # These hide the class's.
+        with contextlib.suppress(AttributeError):
+            own = (
+                {} if issubclass(type(value), type) else object.__getattribute__(value, "__dict__")
+            )
         for cls in filter(is_users, type(value).__mro__):
-            yield from ((f".{name}", child) for name, child in list(vars(cls).items()))
+            yield from ((f".{name}", v) for name, v in list(vars(cls).items()) if name not in own)
     elif is_users(value):
         yield from ((f"'s default {at}", each) for at, each in enumerate(value.__defaults__ or ()))
         code, module = value.__code__, value.__globals__

@@ -38,7 +38,7 @@ class OwnCode:
             dataset, "dataset", through_code=True, most=_MOST_OBJECTS, scalars=True
         )
         self.parts: dict[str, Any] = {}
-        for path, part in found:  # An instance's attribute comes before the class's that it hides.
+        for path, part in found:  # A base class may have an attribute of the same name.
             self.parts.setdefault(path, part)
         self._codes = [part.__code__ for part in self.parts.values() if is_own(part)]
         self._names = {name for code in self._codes for name in code.co_names + code.co_freevars}

@@ -41,7 +41,7 @@ class HangWatch:
 
 
 def _likely_cure(report: str, is_forked: bool) -> str:
-    # The main thread comes last, with its innermost frame first. A sample's stack runs the other way.
+    # The main thread comes last, with its innermost frame first. A sample's stack has it last.
     frames = list(_FRAME.finditer(report.rpartition("hread 0x")[2]))
     if not frames:
         return "It shows no stack, so it is still importing your script, or has been stopped."

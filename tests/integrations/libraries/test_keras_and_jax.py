@@ -21,6 +21,7 @@ def test_keras_fits_evaluates_and_predicts_on_tensors_and_arrays(tmp_path, backe
             return tuple(np.stack(column) for column in zip(*samples))
         def train(cls, collate=None, wrap=lambda loader: loader):
             keras.utils.set_random_seed(0)
+            torch.manual_seed(0)
             model = keras.Sequential([keras.Input([WIDTH]), keras.layers.Dense(1)])
             model.compile("sgd", "mse")
             loader = cls(regression(), 4, shuffle=True, num_workers=2, collate_fn=collate)
@@ -38,6 +39,23 @@ def test_keras_fits_evaluates_and_predicts_on_tensors_and_arrays(tmp_path, backe
     """
     out = run(script(tmp_path, source), KERAS_BACKEND=backend).stdout
     assert out == "True 4 24\n" + "True\n" * 3
+
+
+def test_keras_shards_our_loader_and_keeps_its_pool_and_options(tmp_path):
+    source = """
+        import keras
+        from keras.src.trainers.data_adapters import get_data_adapter
+        from support.proof import in_our_worker
+        class TwoHosts(keras.distribution.DataParallel):
+            num_data_shards, data_shard_id = 2, 1
+        keras.distribution.set_distribution(TwoHosts())
+        load = lambda index: (index, in_our_worker() and shmloader.get_batch_info().param)
+        loader = DataLoader(Computed(8, load), 8, num_workers=1, batch_param_fn=lambda _: 7)
+        stock = torch.utils.data.DataLoader(Computed(8, lambda index: (index, 7)), 8)
+        ours, stocks = ([*get_data_adapter(each).get_numpy_iterator()] for each in (loader, stock))
+        print(np.array_equal(ours, stocks))
+    """
+    assert run(script(tmp_path, source), KERAS_BACKEND="jax").stdout == "True\n"
 
 
 def test_a_jax_loop():
