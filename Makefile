@@ -4,6 +4,8 @@ BIN := .venv/bin
 EXTENSION := shmloader/_C.abi3.so
 CPP := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 WARNINGS := -Wall -Wextra -Wshadow -Werror
+TENSOR_TESTS := tests/transport/test_payloads.py tests/transport/test_kept_batches.py \
+	tests/transport/test_fork.py tests/fetch/test_native_batches.py tests/loader/test_stock_parity.py
 MACHINE := $(shell uname -m)
 CONDA_PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
 AARCH64 := aarch64-linux-gnu-g++
@@ -11,7 +13,7 @@ QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 MACOS := build/platforms/bin/python -m ziglang c++ -target aarch64-macos
 BENCH := $(BIN)/python -m pytest -q bench --benchmark-quiet --timeout 3600
 
-.PHONY: build demo test test-long test-native test-platforms test-integrations test-vision \
+.PHONY: build demo test test-long test-packaging test-native test-platforms test-integrations test-vision \
 	test-oldest test-torch lint soak bench bench-peers bench-keras wheel
 .DELETE_ON_ERROR:
 
@@ -24,7 +26,11 @@ test: build
 	$(BIN)/python -m pytest -q -n 2 -m "not long and not packaging" $(ARGS)
 
 test-long: build
-	$(BIN)/python -m pytest -q -n 2 -m "long or packaging" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 -m "long or hypothesis" --hypothesis-profile thorough $(ARGS)
+	SHMLOADER_HANDOFF=dlpack $(BIN)/python -m pytest -q -n 2 -m "not long" $(TENSOR_TESTS) $(ARGS)
+
+test-packaging: build
+	$(BIN)/python -m pytest -q tests/test_packaging.py $(ARGS)
 
 test-native: build/stress-address build/stress-thread
 	build/stress-address

@@ -13,8 +13,11 @@ from typing import Any
 import pytest
 
 import shmloader
+from bench import measure
 from bench.compare import OURS, STOCK
 from bench.loaders import Job, like_torch
+from bench.report import Report
+from bench.workloads import WORKLOADS
 
 # TensorFlow is imported only in each run's own process, because it does not survive a fork.
 pytestmark = pytest.mark.skipif(
@@ -89,7 +92,8 @@ TARGET = 5
 
 def test_the_job(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> None:
     workload = next(each for each in WORKLOADS if each.name == "records-numpy")
-    job = workload.job(BATCHES)
+    dataset = workload.dataset()
+    job = Job(dataset, workload.index_batches(dataset, BATCHES), workload.collate_fn)
     rounds: list[list[tuple[float, float]]] = []
     benchmark.pedantic(
         lambda: rounds.append(

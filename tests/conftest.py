@@ -9,13 +9,17 @@ import torch
 pytest.register_assert_rewrite("support")
 
 hypothesis.settings.register_profile(
-    "seeded",
+    "thorough",
+    max_examples=100,
     derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile(
+    "quick", hypothesis.settings.get_profile("thorough"), max_examples=10
+)
+hypothesis.settings.load_profile("quick")
 
 # Under nohup and in a background job these start out ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

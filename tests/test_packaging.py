@@ -1,5 +1,7 @@
 """Each way of installing works from outside the checkout."""
 
+import os
+import re
 import shutil
 import site
 import subprocess
@@ -8,56 +10,97 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
+
+import shmloader
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
 
 
-def call(*command, cwd=None):
+def call(*command, cwd=None, code=0):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == code, result.stdout + result.stderr
     return result.stdout + result.stderr
 
 
-@pytest.fixture
-def checkout(tmp_path):
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
     unbuilt = shutil.ignore_patterns(".*", "*.so", "__pycache__", "build", "dist")
-    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=unbuilt)
+    folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "checkout", ignore=unbuilt)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        call("git", *words, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(checkout, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout)
+    return {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
 
 
 @pytest.fixture
-def install(tmp_path):
-    """Installs into a new environment that already has our torch."""
+def python(tmp_path):
+    """Of a new environment that already has our torch."""
     call(sys.executable, "-m", "venv", tmp_path / "env")
-    python = tmp_path / "env" / "bin" / "python"
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     for folder in map(Path, site.getsitepackages()):
         for entry in folder.iterdir() if folder.exists() else ():
-            if (
-                not entry.name.startswith(("pip", "setuptools"))
-                and not (packages / entry.name).exists()
-            ):
+            is_installers = entry.name.startswith(("pip", "shmloader"))
+            if not is_installers and not os.path.lexists(packages / entry.name):
                 (packages / entry.name).symlink_to(entry)
-
-    def install_and_try(target):
-        log = call(python, "-m", "pip", "install", "--verbose", "--no-cache-dir", target)
-        assert "Collecting torch" not in log
-        assert "self-test          passed" in call(python, "-m", "shmloader", "doctor", cwd="/")
-        assert (packages / "shmloader" / "py.typed").exists()
-
-    return install_and_try
+    return tmp_path / "env" / "bin" / "python"
 
 
-def test_from_a_git_url_without_a_second_torch(checkout, install):
-    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
-        call("git", *words, cwd=checkout)
-    install(f"git+file://{checkout}")
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_installing_leaves_torch_alone(checkout, built, python, installer, source, monkeypatch):
+    # A wheel needs no compiler, and the others need not be fast.
+    monkeypatch.setenv(*(("CXX", "false") if source == "wheel" else ("CXXFLAGS", "-O0")))
+    command = {
+        "pip": [python, "-m", "pip", "install", "--no-cache-dir"],
+        "uv": [sys.executable, "-m", "uv", "pip", "install", "--no-cache", "--python", python],
+    }[installer]
+    log = call(*command, "--verbose", built.get(source, f"git+file://{checkout}"), cwd="/")
+    assert not re.search(
+        r"(Collecting|Downloading|Uninstalling|\+) torch\b|torch-[\d.]+\S*whl", log
+    )
+    report = call(python, "-m", "shmloader", "doctor", cwd="/")
+    assert "self-test          passed" in report
+    assert f"torch              {torch.__version__}\n" in report
 
 
-def test_the_sdist_builds_the_one_wheel(checkout, install):
-    call(sys.executable, "-m", "build", "--no-isolation", cwd=checkout)
-    (wheel,) = checkout.glob("dist/*.whl")
-    assert "-cp310-abi3-" in wheel.name
-    assert "shmloader/_C.abi3.so" in zipfile.ZipFile(wheel).namelist()
-    install(wheel)
+def test_the_wheels_tags_are_true(built):
+    wheel = built["wheel"]
+    assert wheel.name.startswith(f"shmloader-{shmloader.__version__}-cp310-abi3-")
+    assert {"shmloader/_C.abi3.so", "shmloader/py.typed"} <= {*zipfile.ZipFile(wheel).namelist()}
+    call(sys.executable, "-m", "abi3audit", "--strict", wheel)
+
+
+USERS_SCRIPT = """\
+import torch
+from shmloader import DataLoader, StatefulDataLoader, __version__, stats
+
+data = torch.utils.data.TensorDataset(torch.rand(8))
+plain: torch.utils.data.DataLoader[tuple[torch.Tensor, ...]] = DataLoader(data, num_workers="auto")
+resumable = StatefulDataLoader(data, 2, True, prefetch_factor=2, snapshot_every_n_steps=None)
+resumable.load_state_dict(resumable.state_dict())
+stats(plain).save_trace(stats(resumable).verdict + __version__)
+DataLoader(data, num_workers="many")  # Wrong.
+StatefulDataLoader(data, batch_size="2")  # Wrong.
+StatefulDataLoader(data, persistent_workers=2.5)  # Wrong.
+stats(plain).batches.upper()  # Wrong.
+"""
+
+
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
+def test_a_type_checker_sees_both_signatures(built, python, checker, tmp_path):
+    call(python, "-m", "pip", "install", "--no-deps", built["wheel"])
+    (tmp_path / "train.py").write_text(USERS_SCRIPT)
+    option = {"mypy": "--python-executable", "pyright": "--pythonpath"}[checker]
+    out = call(sys.executable, "-m", checker, option, python, "train.py", cwd=tmp_path, code=1)
+    wrong = {n for n, line in enumerate(USERS_SCRIPT.splitlines(), 1) if line.endswith("Wrong.")}
+    assert {int(number) for number in re.findall(r"train\.py:(\d+).* error", out)} == wrong, out

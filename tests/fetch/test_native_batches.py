@@ -18,6 +18,7 @@ from shmloader._base import native
 from shmloader._fetch import tables
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed
+from support.depth import examples
 
 BOTH = (shmloader.DataLoader, data.DataLoader)
 DTYPES = ["?", "u1", "i1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8"]
@@ -266,7 +267,7 @@ SAMPLES = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=examples(400))
 @given(SAMPLES.flatmap(lambda each: st.lists(each, min_size=1, max_size=3)), st.booleans())
 def test_random_samples_are_collated_as_in_stock(samples, as_arrays):
     dataset, collate = (

@@ -25,6 +25,7 @@ from torch.utils.data import DistributedSampler, Sampler, WeightedRandomSampler
 from shmloader import DataLoader, StatefulDataLoader, WorkerDiedError, check, get_batch_info
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Counting, Sharded, draws, filled, identity
+from support.depth import examples
 from support.processes import eventually, pids_of, run, script
 
 EARLY = {"num_workers": 2, "prefetch_next_epoch": True}
@@ -115,7 +116,7 @@ def play(cls, order, program, has_param=False, **options):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(
     st.sampled_from([DataLoader, StatefulDataLoader]),
     st.sampled_from(list(ORDERS)),

@@ -21,6 +21,7 @@ from torch.utils.data.datapipes.map import SequenceWrapper
 import shmloader
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import LARGE, Computed, ComputedInBulk, Sharded, draws, identity
+from support.depth import examples
 
 BOTH = (shmloader.DataLoader, data.DataLoader)
 
@@ -105,7 +106,7 @@ def observe(cls, kind, length, options, has_generator, stop_after):
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.timeout(400)
-@settings(max_examples=120)
+@settings(max_examples=examples(120))
 @given(cases())
 def test_batches_and_streams_match_over_epochs_and_breaks(case):
     assert_same(*(observe(cls, *case) for cls in BOTH))

@@ -14,6 +14,7 @@ from torch.utils import data
 
 from shmloader import StatefulDataLoader, get_batch_info
 from support.datasets import Computed
+from support.depth import examples
 
 pytestmark = pytest.mark.filterwarnings("error:The sampler gives")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -61,7 +62,7 @@ def in_epoch(epoch, loaders):
 SIZES = st.tuples(st.integers(1, 5), st.sampled_from([1, 2, 3, None]))
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(
     length=st.integers(1, 60),
     shuffle=st.booleans(),

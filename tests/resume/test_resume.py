@@ -20,6 +20,7 @@ from torch.utils import data
 from shmloader import StatefulDataLoader, get_batch_info
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Counting, Sharded, draws, identity
+from support.depth import examples
 from support.processes import run, script
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -151,7 +152,7 @@ def steps(loader, epochs):
 
 
 @pytest.mark.timeout(400)
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(
     kind=st.sampled_from(list(KINDS)),
     workers=st.sampled_from([0, 0, 1, 3]),

@@ -15,6 +15,7 @@ from shmloader import DataLoader
 from shmloader._transport import codec
 from support.compare import assert_same
 from support.datasets import LARGE, Computed, identity
+from support.depth import examples
 from support.processes import eventually
 
 Point = collections.namedtuple("Point", "x y")
@@ -219,7 +220,7 @@ def leaves(draw):
     return [torch.from_numpy(view) for view in views] if as_tensors else views
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(
     st.recursive(
         leaves()
@@ -255,7 +256,7 @@ def test_the_large_parts_of_a_table_keep_their_strides():
     assert [column.stride() for column in got] == [(3,)] * 3
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(st.data())
 def test_views_share_memory_on_arrival_exactly_where_they_did(data):
     shape = data.draw(arrays.array_shapes(min_dims=1, max_dims=4, min_side=2, max_side=7))

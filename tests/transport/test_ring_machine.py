@@ -108,4 +108,4 @@ class RingMachine(RuleBasedStateMachine):
 
 
 TestRing = RingMachine.TestCase
-TestRing.settings = settings(max_examples=20, stateful_step_count=50)
+TestRing.settings = settings(max_examples=examples(20), stateful_step_count=50)

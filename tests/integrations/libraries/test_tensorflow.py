@@ -11,7 +11,7 @@ import torch
 from shmloader import DataLoader, StatefulDataLoader, get_batch_info, numpy_collate, to_tf_dataset
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Sharded, draws, filled, is_filled
-from support.processes import run
+from support.processes import is_in_ring, region_of, run
 from support.training import WIDTH, ours_and_stock, regression
 
 
@@ -124,3 +124,9 @@ def test_the_example():
     ]
     assert len(losses) == 3
     assert losses[-1] < 0.01
+
+
+def test_tensorflow_reads_a_batch_where_the_worker_wrote_it():
+    loader = DataLoader(Computed(8, filled), 2, num_workers=2, collate_fn=numpy_collate)
+    for batch in to_tf_dataset(loader).prefetch(2):
+        assert is_in_ring(region_of(np.asarray(memoryview(batch)).ctypes.data))
