@@ -12,9 +12,6 @@ using Items = std::vector<PyObject*>;
 
 // Of exactly a tuple or a list.
 Py_ssize_t size_of(PyObject* sequence) { return Py_SIZE(sequence); }
-PyObject* item_of(PyObject* sequence, Py_ssize_t i) {
-  return PyTuple_CheckExact(sequence) ? PyTuple_GetItem(sequence, i) : PyList_GetItem(sequence, i);
-}
 bool is_sequence(PyObject* object) {
   return PyTuple_CheckExact(object) || PyList_CheckExact(object);
 }
@@ -59,7 +56,7 @@ class Collation {
     py::Ref result(PyDict_Copy(items[0]));
     const py::Ref keys(PyDict_Keys(items[0]));
     for (Py_ssize_t k = 0; k < size_of(keys.get()); ++k) {
-      PyObject* key = item_of(keys.get(), k);
+      PyObject* key = PyList_GetItem(keys.get(), k);
       const py::Ref column(PyList_New(static_cast<Py_ssize_t>(items.size())));
       Py_ssize_t i = 0;
       for (PyObject* item : items) {
@@ -80,7 +77,7 @@ class Collation {
       const py::Ref column(PyTuple_New(static_cast<Py_ssize_t>(items.size())));
       Py_ssize_t i = 0;
       for (PyObject* item : items) {
-        PyTuple_SetItem(column.get(), i++, py::Ref::borrow(item_of(item, k)).release());
+        PyTuple_SetItem(column.get(), i++, py::item_of(item, k).release());
       }
       collate_into(result.get(), py::Ref(PyLong_FromSsize_t(k)), column.get(), depth + 1);
     }

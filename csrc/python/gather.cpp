@@ -194,7 +194,7 @@ class Gathering {
       int64_t start = 0, end;
       while (low < high) {
         const Py_ssize_t middle = (low + high) / 2;
-        if (!read_index(PyList_GetItem(ends, middle), end)) return false;
+        if (!read_index(py::list_item(ends, middle).get(), end)) return false;
         if (pick.index < end) {
           high = middle;
         } else {
@@ -214,7 +214,7 @@ class Gathering {
     for (size_t i = 0; i < sorted.size(); ++i) {
       share.push_back(sorted[i].second);
       if (i + 1 < sorted.size() && sorted[i + 1].first == sorted[i].first) continue;
-      const py::Ref part = py::Ref::borrow(PyList_GetItem(parts, sorted[i].first));
+      const py::Ref part = py::list_item(parts, sorted[i].first);
       if (!from_dataset(part.get(), share, field, depth)) return false;
       share.clear();
     }
@@ -233,9 +233,8 @@ py::Ref gather(PyObject* dataset, PyObject* indices, bool as_arrays, PyObject* d
   Picks picks(static_cast<size_t>(PyList_Size(indices)));
   for (size_t i = 0; i < picks.size(); ++i) {
     picks[i].place = i;
-    PyObject* index = PyList_GetItem(indices, static_cast<Py_ssize_t>(i));
-    if (index == nullptr) throw py::Error{};
-    if (!read_index(index, picks[i].index)) return py::none();
+    const py::Ref index = py::list_item(indices, static_cast<Py_ssize_t>(i));
+    if (!read_index(index.get(), picks[i].index)) return py::none();
   }
   Gathering gathering(as_arrays, describe, picks.size());
   Field batch;

@@ -144,11 +144,16 @@ py::Ref create_module() {
                                    nullptr};
   arrays::import_numpy();
   py::Ref module(PyModule_Create(&definition));
+#ifdef Py_GIL_DISABLED
+  py::check(PyUnstable_Module_SetGIL(module.get(), Py_MOD_GIL_NOT_USED));
+#endif
   using Lending = py::Class<Lender>;
-  static PyMethodDef lender_methods[] = {Lending::method<&Lender::call>("call"),
-                                         Lending::method<&Lender::gather_rows>("gather"),
-                                         Lending::method<&Lender::rest>("rest"),
-                                         {}};
+  static PyMethodDef lender_methods[] = {
+      // The user's collate must not hold up other threads.
+      Lending::method<&Lender::call, METH_VARARGS, py::NoTurn>("call"),
+      Lending::method<&Lender::gather_rows>("gather"),
+      Lending::method<&Lender::rest>("rest"),
+      {}};
   Lending::add_to(module.get(), "shmloader._C.Lender", lender_methods);
   add_memory_class(module.get());
   objects::add_collector_class(module.get());

@@ -117,18 +117,19 @@ uint64_t bytes_in(PyObject* value, int depth) {
   uint64_t total = 0;
   if (depth == 0) return total;
   if (PyDict_Check(value)) {
-    PyObject* child;
-    for (Py_ssize_t at = 0; PyDict_Next(value, &at, nullptr, &child);)
-      total += bytes_in(child, depth - 1);
+    const py::Ref children(PyDict_Values(value));
+    for (Py_ssize_t i = 0; i < Py_SIZE(children.get()); ++i) {
+      total += bytes_in(PyList_GetItem(children.get(), i), depth - 1);
+    }
   } else if (PyList_Check(value) || PyTuple_Check(value)) {
     for (Py_ssize_t i = 0; i < Py_SIZE(value); ++i) {
-      PyObject* child = PyList_Check(value) ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i);
+      const py::Ref child = py::item_of(value, i);
       // A long column of numbers or strings is not worth reading to its end.
       if (i == 16 && total == 0) break;
-      total += bytes_in(child, depth - 1);
+      total += bytes_in(child.get(), depth - 1);
     }
   } else if (PyType_IsSubtype(Py_TYPE(value), reinterpret_cast<PyTypeObject*>(python.user_dict))) {
-    const py::Ref attributes(PyObject_GenericGetDict(value, nullptr));
+    const py::Ref attributes(PyDict_Copy(py::Ref(PyObject_GenericGetDict(value, nullptr)).get()));
     if (PyObject* data = PyDict_GetItemString(attributes.get(), "data"))
       total = bytes_in(data, depth - 1);
   }

@@ -82,6 +82,40 @@ inline Ref call_method(PyObject* object, PyObject* method) {
   return Ref(PyObject_CallMethodObjArgs(object, method, nullptr));
 }
 
+// An item of a list that other threads may change.
+inline Ref list_item(PyObject* list, Py_ssize_t i) {
+#ifdef Py_GIL_DISABLED
+  return Ref(PyList_GetItemRef(list, i));
+#else
+  return Ref::borrow(PyList_GetItem(list, i));
+#endif
+}
+
+// Of a list or a tuple.
+inline Ref item_of(PyObject* sequence, Py_ssize_t i) {
+  return PyList_Check(sequence) ? list_item(sequence, i)
+                                : Ref::borrow(PyTuple_GetItem(sequence, i));
+}
+
+// On free-threaded Python, this guards our objects as the GIL does elsewhere: one thread at a time
+// runs the extension's calls, and it lets go whenever it would have let go of the GIL to wait.
+class Turn {
+#ifdef Py_GIL_DISABLED
+ public:
+  Turn() { PyCriticalSection_Begin(&section_, lock()); }
+  ~Turn() { PyCriticalSection_End(&section_); }
+
+ private:
+  static PyObject* lock() {
+    static PyObject* const object = PyList_New(0);  // First needed as the module is imported.
+    return object;
+  }
+
+  PyCriticalSection section_;
+#endif
+};
+struct NoTurn {};
+
 // The contents of a bytes object.
 inline std::string_view view_of(PyObject* object) {
   char* data;
@@ -116,8 +150,9 @@ void without_gil(Body body) {
 }
 
 // Runs `body`, which returns a Ref, and turns C++ exceptions into Python's.
-template <class Body>
+template <class Guard = Turn, class Body>
 PyObject* guarded(Body body) {
+  [[maybe_unused]] const Guard guard{};
   try {
     return body().release();
   } catch (const Error&) {
@@ -164,10 +199,10 @@ class Class {
     return object;
   }
 
-  template <Ref (T::*kMethod)(PyObject*), int kFlags = METH_VARARGS>
+  template <Ref (T::*kMethod)(PyObject*), int kFlags = METH_VARARGS, class Guard = Turn>
   static PyMethodDef method(const char* name) {
     const auto call = [](PyObject* self, PyObject* arguments) {
-      return guarded([&] { return (of(self).*kMethod)(arguments); });
+      return guarded<Guard>([&] { return (of(self).*kMethod)(arguments); });
     };
     return {name, call, kFlags, nullptr};
   }

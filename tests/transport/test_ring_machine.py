@@ -12,6 +12,7 @@ from shmloader._base import native
 from shmloader._loader.stages import Decode, run_stages
 from shmloader._pool import ProcessPool
 from shmloader._transport import BATCH, Job, RingStore, Start, Task, codec
+from support.depth import examples
 
 sizes = st.integers(1, 200_000) | st.integers(1, 3 << 20)
 
