@@ -7,8 +7,10 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from shmloader._loader import DataLoader, options
@@ -173,4 +175,35 @@ register(
     ],
     "This version of accelerate replaces shmloader's loader with a stock one, and drops its "
     "options and its state. Upgrade accelerate, or call shmloader.install() to keep the pool.",
+)
+
+
+def _save_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Every process writes a loader's state to the same file, which would mix ours up."""
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    adapters = {
+        number: adapter
+        for number, adapter in enumerate(map(_adapter_in, given["dataloaders"]))
+        if _ours_in(adapter) is not None and getattr(adapter, "use_stateful_dataloader", False)
+    }
+    try:
+        for adapter in adapters.values():
+            adapter.use_stateful_dataloader = False
+        result = original(*args, **kwargs)
+    finally:
+        for adapter in adapters.values():
+            adapter.use_stateful_dataloader = True
+    for number, adapter in adapters.items():
+        path = Path(given["output_dir"], f"dl_state_dict{f'_{number}' * bool(number)}.bin")
+        torch.save(adapter.state_dict(), whole := path.with_suffix(f".{given['process_index']}"))
+        whole.replace(path)
+    return result
+
+
+register(
+    "accelerate.checkpointing",
+    DataLoader,
+    [Hook("save_accelerator_state", _save_state, ("dataloaders", "output_dir", "process_index"))],
+    "With this version of accelerate, save_state() on several processes may damage the file with a "
+    "StatefulDataLoader's state. Save the prepared loader's state_dict() yourself.",
 )

@@ -33,7 +33,10 @@ def require_device(given: Any) -> torch.device:
 
 
 def _accelerator_type() -> str | None:
-    accelerator = torch.accelerator.current_accelerator()
+    try:
+        accelerator = torch.accelerator.current_accelerator()
+    except RuntimeError:  # As torch 2.6 says that there is none.
+        return None
     return accelerator.type if accelerator else None
 
 

@@ -4,11 +4,12 @@ import dataclasses
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmloader._loader.facts import Facts, Setup
 from shmloader._loader.verdict import verdict
+from support.depth import examples
 
 SETUP = {field.name for field in dataclasses.fields(Setup)}
 
@@ -136,6 +137,7 @@ def test_a_stock_loader_is_told_to_change_the_import():
 SECONDS = st.sampled_from([0, 1e-5, 1e-3, 0.02, 0.3, 5])
 
 
+@settings(max_examples=examples(1000))
 @given(
     st.fixed_dictionaries(
         dict.fromkeys(["step", "cpu", "blocked", "boot", "own_s", "device_s"], SECONDS)
