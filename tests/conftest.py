@@ -33,6 +33,14 @@ multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["torch", "shmloader"])
 
 
+def pytest_itemcollected(item):
+    """Each of these starts interpreters that import torch. test_spawn.py is about nothing else."""
+    values = getattr(item, "callspec", None) and item.callspec.params.values()
+    methods = {value for value in values or () if isinstance(value, str)}
+    if "forkserver" in methods or ("spawn" in methods and item.path.name != "test_spawn.py"):
+        item.add_marker("long")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

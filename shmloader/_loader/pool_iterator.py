@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import multiprocessing
 import os
+import sys
 import threading
 from multiprocessing.process import BaseProcess
 from time import perf_counter
@@ -193,12 +194,17 @@ class PoolIterator(LoaderIterator):
         return [worker.process for worker in workers if worker.process]
 
     def _shutdown_workers(self) -> None:
-        self._life.ask_to_stop(StopIteration)
-        self._life.close()
+        if not self._is_finalizing():
+            self._life.ask_to_stop(StopIteration)
+            self._life.close()
 
     def __del__(self) -> None:
-        if (life := vars(self).get("_life")) and life.pool and not life.pool.stopped:
+        life = vars(self).get("_life")
+        if life and life.pool and not life.pool.stopped and not self._is_finalizing():
             life.end(StopIteration)
+
+    # By then the workers have been ended, and this module's globals may be gone.
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
 
 def _fixed_for_a_pool(loader: DataLoader[Any]) -> tuple[Any, ...]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -94,5 +96,6 @@ class ReadAhead:
 
     close = ask_to_stop
 
-    def __del__(self) -> None:
-        self.stop()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then, this module's globals may be gone.
+            self.stop()

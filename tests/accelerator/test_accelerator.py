@@ -7,6 +7,7 @@ import pytest
 from support import accelerator
 from support.processes import run, script
 
+pytestmark = pytest.mark.long
 SETUP = """
 from support import accelerator
 slow = accelerator.load()

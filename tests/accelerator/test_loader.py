@@ -28,5 +28,6 @@ def test_every_scenario():
         ("self._is_ours and tensor", "tensor", "the_datasets_pinned_buffer_may_be_written_again"),
     ],
 )
+@pytest.mark.long
 def test_without_a_safeguard_a_batch_is_wrong(old, new, scenario):
     assert scenario in failures(old, new)[0]

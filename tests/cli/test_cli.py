@@ -44,6 +44,7 @@ def folder(tmp_path):
         ["project/train.py", "--again"],
     ],
 )
+@pytest.mark.long
 def test_run_changes_only_the_pool(folder, words):
     plain = run([sys.executable, *words], code=7, cwd=folder)
     ours = run([*CLI, "run", *words], code=7, cwd=folder)

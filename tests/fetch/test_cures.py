@@ -16,6 +16,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from shmloader import DataLoader, WorkerDiedError, numpy_collate
+from support.compare import iterating
 from support.datasets import Computed, Sharded
 from support.processes import run, script
 
@@ -34,8 +35,9 @@ class Pair:
 
 def raised(dataset, workers, cls=DataLoader, **options):
     """The error's type, its text, and that text with its notes."""
-    with pytest.raises(Exception) as caught:
-        list(cls(dataset, 4, num_workers=workers, **options))
+    loader = cls(dataset, 4, num_workers=workers, **options)
+    with pytest.raises(Exception) as caught, iterating(loader) as batches:
+        list(batches)
     error = caught.value.with_traceback(None)
     return type(error), str(error), "\n".join([str(error), *getattr(error, "__notes__", [])])
 

@@ -16,7 +16,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 import shmloader
 from shmloader._base import native
 from shmloader._fetch import tables
-from support.compare import assert_same, random_streams, seed_everything
+from support.compare import assert_same, iterating, random_streams, seed_everything
 from support.datasets import Computed
 from support.depth import examples
 
@@ -29,14 +29,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def outcomes(cls, dataset, tasks, **options):
     """Each batch with its strides, or the type of its error."""
     seed_everything(0)
-    batches, seen = iter(cls(dataset, batch_sampler=tasks, **options)), []
-    for _ in tasks:
-        try:
-            batch = next(batches)
-        except Exception as error:
-            seen.append(type(error))
-        else:
-            seen.append((batch, [strides_of(leaf) for leaf in tree_leaves(batch)]))
+    seen = []
+    with iterating(cls(dataset, batch_sampler=tasks, **options)) as batches:
+        for _ in tasks:
+            try:
+                batch = next(batches)
+            except Exception as error:
+                seen.append(type(error))
+            else:
+                seen.append((batch, [strides_of(leaf) for leaf in tree_leaves(batch)]))
     return seen, random_streams()
 
 
@@ -106,13 +107,15 @@ def check_random_nesting(seed, workers):
     )
 
 
+@pytest.mark.hypothesis
 def test_random_nestings_without_workers():
-    for seed in range(1500):
+    for seed in range(examples(1500)):
         check_random_nesting(seed, workers=0)
 
 
+@pytest.mark.hypothesis
 def test_random_nestings_in_a_worker():
-    for seed in range(60):
+    for seed in range(examples(300)):
         check_random_nesting(seed, workers=1)
 
 

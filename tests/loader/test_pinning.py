@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import warnings
 
 import pytest
 import torch
@@ -33,12 +34,19 @@ def pretend_accelerator(monkeypatch):
         "set_device_index": None,
     }.items():
         monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
+    if torch.__version__ < "2.7":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")
 def test_without_an_accelerator_there_is_stocks_warning():
-    with pytest.warns(UserWarning, match="no accelerator is found"):
-        assert len(list(DataLoader(range(3), num_workers=1, pin_memory=True))) == 3
+    def messages(cls):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            assert len(list(cls(range(3), num_workers=1, pin_memory=True))) == 3
+        return [str(each.message) for each in caught]
+
+    assert messages(DataLoader) == messages(torch.utils.data.DataLoader)
 
 
 def test_a_thread_calls_the_batchs_own_method_and_frees_the_span(pretend_accelerator):

@@ -65,6 +65,7 @@ def test_exit_with_a_live_iterator_and_stuck_workers_is_quick_and_silent(tmp_pat
     ("method", "persistent", "sleep_s"),
     [*itertools.product(["fork"], [False, True], [0, 0.05]), ("forkserver", False, 0.05)],
 )
+@pytest.mark.long
 def test_ctrl_c_gives_one_interrupt_and_a_usable_loader(tmp_path, method, persistent, sleep_s):
     source = f"""
         def load(slow, index):
@@ -100,6 +101,7 @@ def test_ctrl_c_gives_one_interrupt_and_a_usable_loader(tmp_path, method, persis
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.long
 def test_a_trainer_that_handles_sigterm_can_finish_its_step(tmp_path, method):
     source = f"""
         if __name__ == "__main__":
@@ -121,6 +123,7 @@ def test_a_trainer_that_handles_sigterm_can_finish_its_step(tmp_path, method):
         assert consumer.communicate(timeout=60) == ("50\nTrue\n", "")
 
 
+@pytest.mark.long
 def test_an_interrupt_as_workers_start_or_stop_leaks_nothing(tmp_path):
     source = """
         import gc, random, threading
@@ -269,6 +272,7 @@ def test_persistent_workers_go_with_an_owner_in_a_cycle(through):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.long
 def test_a_handler_may_close_the_loader_at_any_line(tmp_path, persistent):
     source = f"""
         import gc

@@ -116,6 +116,7 @@ def test_what_was_shared_stays_shared_and_so_do_large_tensors(method):
     assert counter.value == 4
 
 
+@pytest.mark.long
 def test_many_small_tensors_need_no_more_descriptors(method):
     def peak(count):
         gc.collect()

@@ -359,6 +359,7 @@ def test_a_state_of_each_format_resumes(name, version):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", ["shuffle", "generator", "stateful sampler", "stateful stream"])
+@pytest.mark.long
 def test_a_state_from_any_instruction_resumes_at_one_end_of_that_call(kind, workers):
     """A trace function interrupts the loader wherever a signal handler could."""
 

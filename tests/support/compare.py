@@ -1,5 +1,6 @@
 """Strict comparison of batches and of random streams."""
 
+import contextlib
 import dataclasses
 import random
 from collections.abc import Mapping
@@ -60,3 +61,13 @@ def seed_everything(seed):
 def random_streams():
     _, key, *rest = np.random.get_state()
     return random.getstate(), key.tobytes(), *rest, torch.get_rng_state().numpy().tobytes()
+
+
+@contextlib.contextmanager
+def iterating(loader):
+    """After an error, stock's workers are left to the collector, which waits 5 s for each."""
+    iterator = iter(loader)
+    try:
+        yield iterator
+    finally:
+        getattr(iterator, "_shutdown_workers", tuple)()

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from shmloader import DataLoader
+from support.compare import iterating
 from support.datasets import Computed, Sharded, identity
 
 
@@ -169,7 +170,8 @@ def test_stop_iteration_ends_the_epoch_as_in_stock_and_is_warned_of(workers, bat
     options = {"dataset": failing_at(5, StopIteration()), "batch_size": batch_size}
     with pytest.warns(RuntimeWarning, match="(?s)raised StopIteration.*dataset index 5"):
         ours = list(DataLoader(**options, num_workers=workers))
-    assert len(ours) == len(list(torch.utils.data.DataLoader(**options, num_workers=workers)))
+    with iterating(torch.utils.data.DataLoader(**options, num_workers=workers)) as stock:
+        assert len(ours) == len(list(stock))
 
 
 @pytest.mark.parametrize(

@@ -253,6 +253,7 @@ KEEP_ACROSS_FORKS = """
     ],
     ids=" and ".join,
 )
+@pytest.mark.long
 def test_no_batch_is_lost_where(tmp_path, faults):
     result = run(script(tmp_path, KEEP_ACROSS_FORKS), **preloading(tmp_path, *faults))
     assert result.stdout == "40\n20 40\n"

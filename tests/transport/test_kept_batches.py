@@ -105,7 +105,7 @@ def test_a_worker_may_cache_what_it_collated(stack):
 
 
 @pytest.mark.parametrize("stack", [default_collate, np.stack])
-@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], np.asarray, np.from_dlpack])
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], np.asarray, torch.from_dlpack])
 def test_a_worker_may_overwrite_what_it_sent(stack, keep):
     sent = []
 
@@ -167,6 +167,7 @@ def test_an_alias_survives_moving_the_batch_to_torchs_shared_memory(by_queue):
     assert all(is_filled(a, n) and is_filled(b, n) for n, (a, b) in enumerate(kept))
 
 
+@pytest.mark.long
 def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transport):
     source = """
         import resource
@@ -192,6 +193,7 @@ def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transpo
     assert run(script(tmp_path, source)).stdout == "20000\n"
 
 
+@pytest.mark.long
 def test_keeping_batches_over_many_epochs_takes_a_bounded_number_of_mappings():
     loader, before = DataLoader(Computed(16, filled), 2, num_workers=8), mappings()
     epochs = [list(loader) for _ in range(70)]
@@ -208,6 +210,7 @@ def test_keeping_the_labels_holds_no_images():
 
 
 @pytest.mark.parametrize("floats", [2048, 8193, 300_000])
+@pytest.mark.long
 def test_kept_batches_cost_their_size_and_go_back_to_the_system(tmp_path, floats):
     source = f"""
         count = (400 << 20) // (4 * {floats})

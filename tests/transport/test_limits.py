@@ -83,6 +83,7 @@ def test_running_out_of_address_space(tmp_path, transport):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.long
 def test_running_out_of_descriptors_at_any_point(tmp_path, method):
     source = f"""
         import resource
@@ -181,6 +182,7 @@ def test_kept_labels_do_not_hold_the_address_space_of_dropped_images(tmp_path):
     assert run(script(tmp_path, LIMIT_ADDRESS_SPACE + source)).stdout == "80 350\n"
 
 
+@pytest.mark.long
 def test_a_cache_stops_short_of_a_cgroups_limit(tmp_path, cgroup):
     source = """
         cached = shmloader.CachedDataset(Computed(16_000, filled), 1 << 40)

@@ -174,6 +174,7 @@ def test_a_small_view_of_a_huge_storage_costs_the_view():
     assert loader.stats().ring_bytes < 1 << 20
 
 
+@pytest.mark.long
 def test_a_leaf_over_two_gibibytes():
     size = (1 << 31) + 4097
 
