@@ -56,10 +56,11 @@ def tokens() -> Any:
 
 
 def on_the_test_accelerator(_: Any) -> Job:
+    """The device itself is imitated on a core, so the loop gets one thread, as under torchrun."""
     accelerator.load()
-    image = torch.rand(3, 1024, 1024)
-    options = {"batch_size": None, "device": "slow"}
-    return Job(Computed(100, lambda _: [image[:, :128]] * 2 + [image]), 0.004, "Pinning", options)
+    torch.set_num_threads(1)
+    image, options = torch.rand(3, 224, 224), {"batch_size": 32, "device": "slow"}
+    return Job(Computed(32 * 150, lambda _: image), 0.015, "Pinning", options)
 
 
 def two_workers(batch_size: int, **options: Any) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class Facts:
     recent_s: tuple[float, ...] = ()  # The same for each recent batch.
 
     cores: float = 1.0
+    threads: int = 1  # torch's, in the loop's process.
     batch_bytes: float = 0.0
     dataset_bytes: float = 0.0  # If its samples are as large as they are in a batch.
     spare_bytes: float = 0.0

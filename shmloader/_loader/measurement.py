@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from shmloader._base import machine
 from shmloader._transport import Clocks
 
@@ -54,6 +56,7 @@ def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -
         paces_s=tuple(sum(each[:3]) / (each.answers or count) for each in meter.times),
         recent_s=tuple(batch.work_s for batch in recent[-count:]),
         cores=machine.cores(),
+        threads=torch.get_num_threads(),
         batch_bytes=meter.nbytes / count,
         dataset_bytes=meter.nbytes / count * facts.batches * machine.world_size(),
         spare_bytes=machine.spare_memory(),

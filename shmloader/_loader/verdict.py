@@ -27,7 +27,8 @@ _FORK_S = 0.03  # Starting a worker.
 _HANDOFF_S = 1e-4  # Sending or receiving a batch.
 _THREAD_S = 1e-4  # Giving a sample to a thread.
 _COPY_BYTES_PER_S = 2e9
-_UNCACHED_SHARE = 0.25  # Of `__getitem__`: the random part.
+_THREADS_THAT_SPEED_A_COPY = 4  # The thread that pins for workers copies alone.
+_UNCACHED_SHARE = 1 / 3  # Of `__getitem__`: the random part.
 
 
 class Advice(NamedTuple):
@@ -101,12 +102,14 @@ def _with_workers(facts: Facts, count: int) -> Facts:
     changed = replace(facts, setup=replace(facts.setup, workers=count))
     if facts.setup.workers:
         return changed
+    # A worker writes each batch once, even one that the dataset has ready.
+    write_s = facts.batch_bytes / _COPY_BYTES_PER_S
     return replace(
         changed,
         own_s=facts.own_s + _HANDOFF_S,
-        cpu_s=facts.cpu_s + _HANDOFF_S,
+        cpu_s=max(facts.cpu_s, write_s) + _HANDOFF_S,
         device_s=0.0,
-        pin_s=facts.device_s,
+        pin_s=facts.device_s * min(facts.threads, _THREADS_THAT_SPEED_A_COPY),
     )
 
 
@@ -156,7 +159,8 @@ def _start_of_epoch(facts: Facts) -> Advice | None:
 
 
 def _device(facts: Facts) -> Advice | None:
-    if facts.device_s < facts.wait_s / 2 and facts.pin_s < 0.7 * facts.period_s:
+    slowest_other_s = max(facts.work_s / max(facts.setup.workers, 1), facts.period_s / 2)
+    if facts.device_s < facts.wait_s / 2 and facts.pin_s < slowest_other_s:
         return None
     cause = "Pinning or the copy to the device is the bottleneck."
     if not facts.setup.workers and (advice := _more_workers(facts, cause)):
@@ -223,6 +227,16 @@ def _slow_samples(facts: Facts) -> Advice | None:
     )
 
 
+def _idle_workers(facts: Facts) -> Advice | None:
+    """Then nothing that they do is the limit, and speeding it up would gain nothing."""
+    if not facts.setup.workers or facts.work_s / facts.setup.workers > facts.starved_s / 2:
+        return None
+    return Advice(
+        "The workers are mostly idle, yet batches come late. Other threads or programs may be "
+        "taking the cores. stats().save_trace(path) shows where each batch waits."
+    )
+
+
 def _handoff(facts: Facts) -> Advice | None:
     if facts.handoff_s < facts.work_s / 2:
         return None
@@ -280,7 +294,7 @@ def _cache(facts: Facts) -> Advice | None:
         "__getitem__ is the bottleneck, and the cores are full.",
         f"shmloader.CachedDataset(dataset, max_bytes={math.ceil(size / 2**20)} << 20)",
         _predict(facts, replace(facts, cpu_s=cpu_s, blocked_s=facts.blocked_s * left)),
-        "That is from the second epoch on, if three quarters of a sample's time is spent on what "
+        "That is from the second epoch on, if two thirds of a sample's time is spent on what "
         "never changes. Move random augmentation into its transform.",
     )
 
@@ -306,6 +320,7 @@ _CAUSES = (
     _main_process,
     _straggler,
     _slow_samples,
+    _idle_workers,
     _handoff,
     _storage,
     _free_cores,

@@ -80,7 +80,7 @@ CASES = {
     "full cores": (
         job(cpu=0.1, cores=2),
         "the cores are full",
-        ("shmloader.CachedDataset(dataset, max_bytes=1536 << 20)", 3.9),
+        ("shmloader.CachedDataset(dataset, max_bytes=1536 << 20)", 3.0),
     ),
     "full cores, too much data": (job(cpu=0.1, cores=2, dataset_bytes=1 << 40), "are full", None),
     "full cores, a stream": (job(cpu=0.1, cores=2, is_iterable=True), "are full", None),
@@ -111,7 +111,18 @@ CASES = {
         "Pinning or the copy",
         ("num_workers=1", 2.0),
     ),
+    "pinning what would have to be copied to a worker": (
+        job(step=0.004, cpu=1e-4, device_s=0.005, workers=0, cores=1, batch_bytes=1 << 24),
+        "Send less than 16 MiB",
+        None,
+    ),
     "pinning's thread": (job(step=0.01, cpu=0.001, pin_s=0.03), "Send less than 1 MiB", None),
+    "pinning's thread, on busy cores": (
+        job(step=0.02, cpu=0.002, in_collate=True, pin_s=0.019, starved_s=0.01),
+        "Pinning or the copy",
+        None,
+    ),
+    "idle workers": (job(step=0.02, cpu=0.002, starved_s=0.01), "mostly idle", None),
     "cheap": (
         job(step=0, cpu=2e-5, handoff_s=2e-5),
         "costs less to make",
