@@ -164,7 +164,9 @@ class InProcessIterator(LoaderIterator):
         meter.count(asked_at, batch_index, 0, nbytes, seconds, (loading_at, fetch_s, collate_s))
         if nbytes >= _LEAST_RECYCLED_BYTES:
             native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
-        times = meter.times[0]
-        meter.times[0] = Clocks(times[0] + fetch_s, times[1] + collate_s)
+        times = meter.times[0]  # Clocks() itself would cost a fortieth of a small batch.
+        meter.times[0] = tuple.__new__(
+            Clocks, (times[0] + fetch_s, times[1] + collate_s) + times[2:]
+        )
         if seconds > meter.slow_s:
             meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)
