@@ -117,7 +117,7 @@ def _children(value: Any, most_items: int | None) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(AttributeError):
             for name, child in list(object.__getattribute__(value, "__dict__").items()):
                 yield f".{name}", child
-        for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
+        for base in filter(is_users, cls.__mro__) if hasattr(cls, "__slots__") else ():
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
                 with contextlib.suppress(AttributeError):  # It is not set.
                     if type(slot) is types.MemberDescriptorType:

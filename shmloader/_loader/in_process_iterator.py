@@ -166,7 +166,7 @@ class InProcessIterator(LoaderIterator):
             native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
         times = meter.times[0]  # Clocks() itself would cost a fortieth of a small batch.
         meter.times[0] = tuple.__new__(
-            Clocks, (times[0] + fetch_s, times[1] + collate_s) + times[2:]
+            Clocks, (times[0] + fetch_s, times[1] + collate_s, *times[2:])
         )
         if seconds > meter.slow_s:
             meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)

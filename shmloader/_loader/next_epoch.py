@@ -35,12 +35,13 @@ class NextEpoch:
         self._at_guess: tuple[list[int | None], list[bytes]] | None = None
         # The dataset as the workers got it, and as it was once the sampler had started.
         self._at_fork = self._in_epoch = Fingerprint({})
+        self._at_judging: Fingerprint | None = None  # It is as good, and takes a millisecond.
         self._misses = 0
         self._has_warned = False
 
     def epoch_begins(self, loader: DataLoader[Any]) -> None:
         """Comes before its first draw."""
-        self._epochs_at_start = epochs_of(loader)
+        self._epochs_at_start, self._at_judging = epochs_of(loader), None
         if self._at_guess is not None:
             (epochs, states), self._at_guess = self._at_guess, None
             pairs = zip(epochs, self._epochs_at_start, strict=False)
@@ -60,7 +61,7 @@ class NextEpoch:
 
     def epoch_has_begun(self, loader: DataLoader[Any]) -> None:
         """What the sampler has just written to shared memory must not pass for a worker's."""
-        self._in_epoch = _fingerprint(loader)
+        self._in_epoch, self._at_judging = self._at_judging or _fingerprint(loader), None
 
     def guess(self, count: int) -> Guess | None:
         if (loader := self._loader()) is None:
@@ -82,7 +83,8 @@ class NextEpoch:
     def judge(self, is_right: bool) -> bool:
         loader = self._loader()
         assert loader is not None  # It is starting an epoch.
-        changes = self._in_epoch.changes_to(_fingerprint(loader))
+        self._at_judging = _fingerprint(loader)
+        changes = self._in_epoch.changes_to(self._at_judging)
         if is_usable := is_right and not changes:
             self._misses = 0
         else:
