@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shmloader._loader import DataLoader, options
-from shmloader._resume import StatefulDataLoader
+from shmloader._resume import StatefulDataLoader, count_delivered
 
 from .patching import Hook, register
 
@@ -36,11 +37,23 @@ def _adapter_in(loader: Any) -> Any:
     return loader.dataloader if type(loader).__name__ == "MpDeviceLoaderWrapper" else loader
 
 
+def _continues_epoch(ours: Any) -> bool:
+    state = getattr(ours, "_loaded", None)
+    return bool(state and state["pass"] and count_delivered(state["pass"]))
+
+
 def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     source = _ours_in(call.arguments["dataloader"])
     if source is None:
         return original(*args, **kwargs)
+    if "num_batches" in call.arguments and _continues_epoch(source):
+        warnings.warn(
+            "This loader has loaded a state, and already goes on from the saved batch. The one "
+            "from skip_first_batches does not have that state, so training will repeat samples "
+            "and may lose others. Iterate over this loader itself.",
+            stacklevel=3,
+        )
     # Ours stands in for torchdata's too.
     asked_for_state = call.arguments.pop("use_stateful_dataloader", False)
     result = original(**call.arguments)
@@ -84,6 +97,8 @@ def _follow(adapter: Any, ours: Any) -> None:
         adapter.iteration = state["last_epoch"] + 1
     elif ours._epochs.given is not None:
         adapter.iteration = ours._epochs.given
+    elif state:
+        adapter.iteration = 0
 
 
 def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: Any) -> None:
@@ -157,8 +172,14 @@ def _set_epoch(original: Callable[..., None], adapter: Any, epoch: int) -> None:
     original(adapter, epoch)
     # Its own call before each epoch repeats the epoch after a break, so that one does not count.
     is_automatic = sys._getframe(2).f_globals["__name__"] == "accelerate.data_loader"
-    if (ours := _ours_in(adapter)) is not None and not is_automatic:
+    if (ours := _ours_in(adapter)) is None:
+        return
+    if not is_automatic:
         ours._epochs.given = int(epoch)
+    elif isinstance(ours.dataset, IterableDataset):
+        # It skips a stream's batches by reading them, so a state from that epoch is past them.
+        skips = vars(adapter).setdefault("_batches_to_skip", adapter.skip_batches)
+        adapter.skip_batches = 0 if _continues_epoch(ours) else skips
 
 
 register(

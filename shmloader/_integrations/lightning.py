@@ -8,7 +8,6 @@ a loader between epochs.
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,13 +25,23 @@ class _Training:
     """Our loaders in a trainer's CombinedLoader, and a saved content for each."""
 
     loaders: list[StatefulDataLoader[Any]]
+    batches: Any  # Lightning's progress.
     before_opening: list[dict[str, Any]] = field(default_factory=list)
-    before_reading_ahead: list[dict[str, Any]] = field(default_factory=list)
+    before_read: list[dict[str, Any]] = field(default_factory=list)
+    # How many steps were done at the latest read, and the contents before the next step's batch.
+    before_step: tuple[int, list[dict[str, Any]]] | None = None
+    is_ahead: bool = False  # Whether the latest read gave a batch for a later step.
     reads: int = 0  # Since they were opened.
     resumed_epoch: int | None = None
 
     def contents(self) -> list[dict[str, Any]]:
         return [loader._content() for loader in self.loaders]
+
+    def before_untrained_batches(self) -> list[dict[str, Any]] | None:
+        """None if every batch that was read has been trained on."""
+        if self.before_step and self.before_step[0] == self.batches.total.processed:
+            return self.before_step[1]
+        return self.before_read if self.is_ahead else None
 
     def undo_unused_opening(self, fetcher: Any) -> None:
         """So it makes no difference how often Lightning opens an epoch."""
@@ -41,35 +50,37 @@ class _Training:
                 loader._take_up(content)
 
 
-_trainings: weakref.WeakKeyDictionary[Any, _Training] = weakref.WeakKeyDictionary()
-
-
 def _training_of(owner: Any) -> _Training | None:
     """Takes a fit loop or a data fetcher."""
-    combined = getattr(owner, "_combined_loader", None)
-    return None if combined is None else _trainings.get(combined)
+    return getattr(getattr(owner, "_combined_loader", None), "_shmloader_training", None)
 
 
 def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
     if training := _training_of(fetcher):
         training.undo_unused_opening(fetcher)
         training.before_opening, training.reads = training.contents(), 0
+        training.before_step, training.is_ahead = None, False
     return original(fetcher)
 
 
 def _read(original: Callable[[Any], Any], fetcher: Any) -> Any:
-    if training := _training_of(fetcher):
-        training.reads += 1
-        if fetcher.length is None:
-            training.before_reading_ahead = training.contents()
-    return original(fetcher)
+    if not (training := _training_of(fetcher)):
+        return original(fetcher)
+    now = training.contents()
+    steps = training.batches.total.processed
+    training.before_step = steps, training.before_untrained_batches() or now
+    training.before_read, training.is_ahead = now, False
+    training.reads += 1
+    batch = original(fetcher)
+    training.is_ahead = fetcher.length is None and hasattr(fetcher, "batches")
+    return batch
 
 
 def _save(original: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any]:
     checkpoint = original(loop)
-    if (training := _training_of(loop)) and getattr(loop._data_fetcher, "batches", None):
+    if (training := _training_of(loop)) and (contents := training.before_untrained_batches()):
         stateful = [*map(id, filter(dataset_state.is_stateful, loop._combined_loader.flattened))]
-        for loader, content in zip(training.loaders, training.before_reading_ahead, strict=True):
+        for loader, content in zip(training.loaders, contents, strict=True):
             checkpoint["combined_loader"][stateful.index(id(loader))] = loader._seal(content)
     return checkpoint
 
@@ -88,13 +99,17 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
     ours = [each for each in combined.flattened if issubclass(type(each), StatefulDataLoader)]
     if not ours:
         return original(loop)
-    training, progress = _Training(ours), loop.epoch_progress.current
+    training = _Training(ours, loop.epoch_loop.batch_progress)
+    progress = loop.epoch_progress.current
     if earlier := _training_of(loop._data_fetcher):
         earlier.undo_unused_opening(loop._data_fetcher)
         for loader, predecessor in zip(ours, earlier.loaders, strict=False):
             loader._succeed(predecessor._content())
-    _trainings[combined], epoch = training, progress.processed
-    is_over = False
+    # Not in a table of ours, where a dataset that refers to the trainer would keep both alive.
+    combined._shmloader_training = training
+    epoch, is_over = progress.processed, False
+    if states:
+        _undo_unfinished_step(training.batches)
     for at, loader in enumerate(
         [*filter(dataset_state.is_stateful, combined.flattened)][: len(states)]
     ):
@@ -106,7 +121,7 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
     loop._combined_loader_states_to_load = states
     original(loop)
     loop._combined_loader_states_to_load = []
-    if is_over and loop.restarting:
+    if states and loop.restarting and (is_over or progress.started <= progress.processed):
         _end_saved_epoch(loop, epoch)
     elif states and not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
         # Before 2.5, it does not count the batch in which it saved, and so runs one too many.
@@ -116,6 +131,14 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
         for loader in ours:
             for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
                 getattr(sampler, "set_epoch", int)(epoch)
+
+
+def _undo_unfinished_step(batches: Any) -> None:
+    """An exception or a signal saves within a step. The states are from before its batch."""
+    if batches.current.ready > batches.current.processed:
+        for tracker in (batches.current, batches.total):
+            tracker.ready = tracker.started = tracker.processed
+        batches.is_last_batch = False
 
 
 def _end_saved_epoch(loop: Any, next_epoch: int) -> None:
@@ -150,7 +173,7 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
         return True
     record = loader._loaded["pass"]
     count = count_delivered(record) if record else 0
-    is_over = not record or not loop.restarting or count >= limit or (was_last and count > 0)
+    is_over = not record or count >= limit or (count > 0 and (was_last or not loop.restarting))
     if record and is_longest and loader._loaded["shape"] != state["loader"]["shape"]:
         # The epoch now has another number of batches, and Lightning ends it by that number.
         shift = (limit if is_over else count) - batches.current.ready

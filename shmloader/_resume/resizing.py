@@ -62,10 +62,15 @@ def rest_of_epoch(loader: DataLoader[Any], samplers: Samplers, record: dict[str,
     return _deal(order[record["resized"]["samples"] :], replicas, rank, record["order"])
 
 
-def is_resized(saved: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Takes two shapes."""
-    is_distributed = saved["number of replicas"] or now["number of replicas"]
-    return bool(is_distributed) and any(saved[name] != now[name] for name in MAY_DIFFER[:2])
+def is_resized(saved: dict[str, Any], loader: DataLoader[Any], now: dict[str, Any]) -> bool:
+    """Takes the state's shape and the loader's."""
+    if all(saved[name] == now[name] for name in MAY_DIFFER[:2]):
+        return False
+    if saved["number of replicas"] or now["number of replicas"]:
+        return True
+    return (
+        saved["shuffle"] == now["shuffle"] and plain_sampler(loader, Samplers(loader)) is not None
+    )
 
 
 def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]) -> dict[str, Any]:

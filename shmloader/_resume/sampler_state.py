@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -24,6 +25,7 @@ from shmloader._loader import sampler_chain
 from .state_format import dump_generator, load_generator
 
 _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")
 
 
 class Shuffler(torch.Generator):
@@ -93,8 +95,10 @@ class Samplers:
                     sampler.epoch = epoch
 
     def _generators(self) -> dict[str, Any]:
+        """By their paths. A dict's key may show its address, which becomes a serial number."""
+        numbers: dict[str, str] = {}
         return {
-            path: part
+            _ADDRESS.sub(lambda at: numbers.setdefault(at[0], f" {len(numbers)}"), path): part
             for path, part in self._held.items()
             if rng.is_generator(part) and not rng.is_global(part)
         }

@@ -220,7 +220,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def _fit(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state for this loader's size. It raises if the state is from another loader."""
         now = self._shape()
-        has_new_size = resizing.is_resized(state["shape"], now)
+        has_new_size = resizing.is_resized(state["shape"], self, now)
         for name, saved in state["shape"].items():
             if saved != now[name] and not (has_new_size and name in resizing.MAY_DIFFER):
                 raise ValueError(

@@ -97,7 +97,7 @@ def test_each_remaining_sample_comes_once(length, shuffle, drop_last, drops_tail
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3), (2, 3)])
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3), (2, 3), (0, 0)])
 def test_to_and_from_a_single_process(before, after, shuffle, workers):
     saved = job(before, 2, 24, shuffle, num_workers=workers)
     had = flat(take(saved, 3))

@@ -312,7 +312,7 @@ def damaged(state):
         (lambda state: {**state, "version": 3}, {}, "newer"),
         (lambda state: {"_num_yielded": 1, "_index_sampler_state": None}, {}, "torchdata"),
         (identity, {"dataset": range(13)}, "dataset length was 13"),
-        (identity, {"batch_size": 3}, "batch size was 3"),
+        (identity, {"batch_size": 3, "shuffle": False}, "batch size was 3"),
         (identity, {"shuffle": False}, "shuffle"),
     ],
 )

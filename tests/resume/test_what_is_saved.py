@@ -69,6 +69,7 @@ HOLDERS = {
     "list": (list, list),
     "deque": (deque, list),
     "dict": (lambda sources: dict(enumerate(sources)), dict.values),
+    "by objects": (lambda sources: {object(): source for source in sources}, dict.values),
     "array": (lambda sources: np.fromiter(sources, object), list),
     "after numbers": (lambda sources: [0] * 5000 + sources, lambda held: held[5000:]),
     "in objects": (

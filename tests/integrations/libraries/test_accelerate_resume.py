@@ -1,7 +1,10 @@
 """A prepared loader on two real processes, stopped at each step and resumed in new ones."""
 
+import accelerate
 import pytest
 
+from shmloader import StatefulDataLoader
+from support.datasets import Counting
 from support.processes import run, script, torchrun
 
 pytestmark = pytest.mark.timeout(300)
@@ -64,6 +67,45 @@ RESIZED = """
     torch.save(loader.state_dict(), "state.pt" if os.environ["RANK"] == "0" else os.devnull)
     torch.distributed.destroy_process_group()
 """
+
+
+def prepared(dataset, shuffle=None, **settings):
+    config = accelerate.DataLoaderConfiguration(**settings)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    return accelerator.prepare(StatefulDataLoader(dataset, 2, shuffle))
+
+
+def values(batches):
+    return [batch.tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_a_stream_does_not_skip_its_first_batches_twice(dispatches):
+    saved, resumed = (
+        accelerate.skip_first_batches(prepared(Counting(8, int), dispatch_batches=dispatches), 1)
+        for _ in range(2)
+    )
+    next(batches := iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    assert values(resumed) == values(batches) == [[4, 5], [6, 7]]
+    assert values(resumed) == values(saved)
+
+
+def test_skipping_on_top_of_a_state_warns():
+    saved, resumed = prepared(range(8), True), prepared(range(8), True)
+    next(batches := iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    with pytest.warns(UserWarning, match="already goes on from the saved batch") as caught:
+        accelerate.skip_first_batches(resumed, 1)
+    assert caught[0].filename == __file__
+    assert values(resumed) == values(batches)
+
+
+def test_a_state_from_before_the_first_epoch_rolls_back():
+    loader = prepared(range(20), True, use_seedable_sampler=True)
+    state, first = loader.state_dict(), values(loader)
+    loader.load_state_dict(state)
+    assert values(loader) == first
 
 
 def test_each_step_resumes_exactly(tmp_path):

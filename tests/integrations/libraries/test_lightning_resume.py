@@ -1,6 +1,8 @@
 """A run that is resumed from any checkpoint trains on the batches of one that never stopped."""
 
+import gc
 import json
+import weakref
 
 import lightning
 import pytest
@@ -115,6 +117,64 @@ def test_resume_through_a_checkpoint(tmp_path, when, make_loader, settings):
     for seed, path in enumerate(paths, 1):
         step = int(path.stem.partition("=")[2])
         assert fit(seed, path) == whole[step:], step
+
+
+class Saver(lightning.Callback):
+    """Saves in a hook, as an exception or a signal may."""
+
+    def __init__(self, folder, hook):
+        self.folder, self.saved = folder, []
+        setattr(self, hook, self.save)
+
+    def save(self, trainer, model, *_):
+        trainer.save_checkpoint(path := self.folder / f"{len(model.seen)}.ckpt")
+        self.saved.append((path, trainer.global_step))
+
+
+def fit_and_save(folder, hook, make_loader, settings, seed=0, path=None):
+    seed_everything(seed)
+    saver = Saver(folder / str(seed), hook)
+    trainer = lightning.Trainer(
+        max_epochs=2, callbacks=[saver], enable_checkpointing=False, **settings, **QUIET
+    )
+    trainer.fit(model := Model(make_loader), ckpt_path=path)
+    return model.seen, saver.saved
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start", "on_before_backward"])
+@pytest.mark.parametrize("name", ["shuffled", "limited", "no length", "two loaders", "reloaded"])
+def test_a_batch_that_was_not_trained_on_comes_again(tmp_path, name, hook):
+    whole, saved = fit_and_save(tmp_path, hook, *RUNS[name])
+    for path, step in saved:
+        seen, again = fit_and_save(tmp_path, "on_train_start", *RUNS[name], 1, path)
+        assert seen == whole[step:], step
+        # 2.4 forgets that a resumed epoch had begun, until it has begun it again.
+        if not lightning.__version__.startswith("2.4."):
+            assert fit_and_save(tmp_path, hook, *RUNS[name], 2, again[0][0])[0] == seen, step
+
+
+def test_another_batch_size_on_one_device(tmp_path):
+    def fit(size, *resumed):
+        loader = StatefulDataLoader(range(12), size, True, collate_fn=list)
+        seen, saved = fit_and_save(tmp_path, "on_train_batch_end", lambda _: loader, {}, *resumed)
+        return [(epoch, json.loads(batch)) for epoch, batch in seen], saved
+
+    first, saved = fit(2)
+    steps = first[:2] + fit(3, 1, saved[1][0])[0]
+    for epoch in range(2):
+        assert sorted(n for at, batch in steps if at == epoch for n in batch) == list(range(12))
+
+
+def test_a_loader_that_refers_to_its_model_is_freed():
+    def make_loader(model):
+        return StatefulDataLoader(range(4), collate_fn=lambda _: model.current_epoch)
+
+    trainer = lightning.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET)
+    trainer.fit(Model(make_loader))
+    loader = weakref.ref(trainer.train_dataloader)
+    del trainer
+    gc.collect()
+    assert loader() is None
 
 
 RESIZED = f"""
