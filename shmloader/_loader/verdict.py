@@ -136,12 +136,12 @@ def _cheap_data(facts: Facts) -> Advice | None:
     )
     if not (setup.workers and is_cheap) or setup.is_iterable or facts.own_s > 10 * _HANDOFF_S:
         return None
-    needs_workers = "persistent_workers, prefetch_factor and prefetch_next_epoch"
     return Advice(
         "A batch costs less to make than to get from a worker.",
         "num_workers=0",
         (facts.step_s + work_s + facts.own_s / 2) * facts.batches + facts.device_s + facts.pin_s,
-        f"Leave out {needs_workers}." * (setup.persists or setup.prefetch_factor != 2),
+        "Leave out persistent_workers, prefetch_factor, prefetch_next_epoch, timeout and "
+        "multiprocessing_context, which need workers.",
     )
 
 

@@ -171,3 +171,9 @@ def test_advice_is_allowed_new_and_worth_it(given):
         assert facts.cpu_s / facts.period_s < 0.95 * facts.cores
     assert facts.setup.may_load_ahead or name not in ("fetch_concurrency", "prefetch_next_epoch")
     assert not (facts.setup.persists and name == "persistent_workers")
+
+
+def test_advice_to_do_without_workers_names_the_options_that_need_them():
+    advice = verdict(job(step=0, cpu=2e-5, handoff_s=2e-5))
+    for option in ("prefetch_factor", "timeout", "multiprocessing_context"):
+        assert option in advice
