@@ -31,10 +31,12 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
         if not effects or any(each.handles.get(path) == id(handle) for each in effects):
             yield Finding(
                 "unsafe_handle",
-                f"{path} is a {type(handle).__name__} that was opened before the workers were "
+                f"{path} is an open {type(handle).__name__} from before the workers were "
                 "forked. They all share it, and can get each other's data, corrupt it or hang.",
                 "Open it in each worker: in worker_init_fn, or when __getitem__ first needs it.",
             )
+    if workers and options.asked_to_persist(loader):
+        yield from _unseen_changes(loader, {path for each in effects for path in each.filled})
     # There, a count is the place in the epoch.
     has_place = isinstance(dataset, IterableDataset) or dataset_state.is_stateful(dataset)
     for path, kind in (pair for each in effects for pair in each.filled.items()):
@@ -69,14 +71,13 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
 
 
 def between_epochs(loader: DataLoader[Any]) -> Iterator[Finding]:
-    if loader.num_workers and options.asked_to_persist(loader):
-        yield from _unseen_changes(loader)
     for sampler in sampler_chain(loader):
         if isinstance(sampler, DistributedSampler) and sampler.shuffle and not sampler.epoch:
             yield from _never_set(epoch_counter(loader).started)
 
 
-def _unseen_changes(loader: DataLoader[Any]) -> Iterator[Finding]:
+def _unseen_changes(loader: DataLoader[Any], filled: set[str]) -> Iterator[Finding]:
+    """Workers fill the caches in `filled` for themselves, so they need not see yours."""
     dataset, code = loader.dataset, own_code.OwnCode(loader.dataset)
     cure = (
         "Use prefetch_next_epoch=True in place of persistent_workers, which restarts the workers "
@@ -89,12 +90,14 @@ def _unseen_changes(loader: DataLoader[Any]) -> Iterator[Finding]:
         started_with.unseen_by_workers(Fingerprint({"dataset": dataset})) if started_with else ()
     )
     for path in changes:
-        if code.uses(path) or not any(name.startswith("_") for name in own_code.names_in(path)):
+        is_public = not any(name.startswith("_") for name in own_code.names_in(path))
+        if (code.uses(path) or is_public) and not {path, path.rpartition("[")[0]} & filled:
             cause = f"{path} has changed since the persistent workers started. They never see that."
             yield Finding("stale_attribute", cause, cure)
-    for name in own_code.attributes_set_by(getattr(type(dataset), "set_epoch", None)):
-        if f"dataset.{name}" in code.parts:
-            cause = f"set_epoch() changes dataset.{name}, which persistent workers never see."
+    for path, part in code.parts.items():
+        method = None if "'s " in path else getattr(type(part), "set_epoch", None)
+        for name in own_code.attributes_set_by(method, part):
+            cause = f"set_epoch() changes {path}.{name}, which persistent workers never see."
             yield Finding("stale_attribute", cause, cure)
 
 

@@ -8,7 +8,7 @@ import itertools
 import operator
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,19 +48,26 @@ def open_handles(code: OwnCode) -> dict[str, Any]:
     def is_open_handle(path: str, part: Any) -> bool:
         if issubclass(type(part), socket.socket):
             return bool(part.fileno() >= 0)
-        kinds = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(part).__mro__)
-        package = next(
-            (package for package, name in kinds if name in _HANDLES.get(package, ())), ""
-        )
-        return bool(package) and code.uses(path) and _is_open(package, part)
+        package = _handle_package(type(part))
+        return bool(package) and code.uses(path) and _is_unsafe(package, part)
 
     return {path: part for path, part in code.parts.items() if is_open_handle(path, part)}
 
 
-def _is_open(package: str, handle: Any) -> bool:
-    try:
+def _handle_package(kind: type) -> str:
+    # The __module__ of Cython's own types is no string.
+    names = ((str(cls.__module__).partition(".")[0], cls.__name__) for cls in kind.__mro__)
+    return next((package for package, name in names if name in _HANDLES.get(package, ())), "")
+
+
+def _is_unsafe(package: str, handle: Any) -> bool:
+    try:  # Each of these raises once the handle is closed.
         if package == "sqlite3":
             getattr(handle, "connection", handle).total_changes  # noqa: B018
+        elif package in ("lmdb", "builtins"):
+            if hasattr(handle, "flags"):  # With these, it is only a mapping of the file.
+                return bool(handle.flags()["lock"] or not handle.flags()["readonly"])
+            handle.id()
         return package != "h5py" or bool(handle)
     except Exception:
         return False
@@ -144,9 +151,16 @@ def _count_data(items: Any) -> int:
     """Files that a worker opens as it needs them are no cache."""
     if len(items) > _MOST_ITEMS_READ:
         return sum(map(operator.is_not, items, itertools.repeat(None)))
-    return sum(
-        item is not None and not hasattr(type(item), "close") and type(item) is not np.memmap
-        for item in items
+    kinds = Counter(type(item) for item in items if item is not None)
+    return sum(count for kind, count in kinds.items() if not _is_file(kind))
+
+
+def _is_file(kind: type) -> bool:
+    is_image = hasattr(kind, "__array_interface__")  # PIL's can be closed too.
+    return (
+        kind is np.memmap
+        or bool(_handle_package(kind))
+        or (hasattr(kind, "close") and not is_image)
     )
 
 

@@ -90,16 +90,43 @@ class CountsLabels(Plain):
         self.kept[index % 2] += 1
 
 
+class CountsInFull(Counts):
+    def touch(self, index):
+        self.kept = self.kept + 1
+
+
+class CountsWithGet(DictCache):
+    def touch(self, index):
+        self.kept[index % 2] = self.kept.get(index % 2, 0) + 1
+
+
+class Picture:
+    """As PIL's images are."""
+
+    __array_interface__ = None
+
+    def close(self):
+        pass
+
+
+class PictureCache(DictCache):
+    def touch(self, index):
+        self.kept[index] = Picture()
+
+
 class OpensOnFirstUse(Plain):
     def __init__(self):
         self.table, self.files, self.pid, self.last = None, {}, 0, 0
 
     def touch(self, index):
-        self.table, self.pid, self.last = self.table or list(range(99)), os.getpid(), index
+        self.table, self.pid, self.last = self.table or list(range(99)), os.getpid(), index + 1
         self.files[index] = open(os.devnull)  # noqa: SIM115
 
 
-@pytest.mark.parametrize("make", [DictCache, ListCache, ArrayCache, Memoised, Counts, CountsLabels])
+CACHES = [DictCache, ListCache, ArrayCache, PictureCache, Memoised]
+
+
+@pytest.mark.parametrize("make", [*CACHES, Counts, CountsInFull, CountsWithGet, CountsLabels])
 def test_what_workers_fill_is_lost(cls, make):
     cause = found(cls(data.Subset(make(), range(48)), 4, num_workers=2))["lost_in_workers"]
     assert cause.startswith("dataset.dataset." + ("__getitem__" if make is Memoised else "kept"))
@@ -133,6 +160,21 @@ HANDLES = {
 }
 
 
+@pytest.mark.parametrize(
+    ("options", "is_closed", "is_unsafe"),
+    [({}, False, True), ({}, True, False), ({"readonly": True, "lock": False}, False, False)],
+)
+def test_lmdb_is_unsafe_while_it_holds_locks(tmp_path, options, is_closed, is_unsafe):
+    lmdb = pytest.importorskip("lmdb")
+    lmdb.open(str(tmp_path)).close()
+    dataset = Holds(lambda: lmdb.open(str(tmp_path), **options))
+    if is_closed:
+        dataset.handle.close()
+    kinds = list(found(shmloader.DataLoader(dataset, 4, num_workers=2)))
+    assert kinds == ["unsafe_handle"] * is_unsafe
+    dataset.handle.close()
+
+
 @pytest.mark.parametrize("open_handle", HANDLES.values(), ids=HANDLES)
 def test_a_handle_from_before_the_fork(cls, open_handle):
     dataset = Holds(open_handle)
@@ -145,6 +187,30 @@ def test_a_handle_from_before_the_fork(cls, open_handle):
 
 def test_a_closed_handle_is_harmless(cls):
     (dataset := Holds(HANDLES["SQLite"])).handle.close()
+    assert found(cls(dataset, 4, num_workers=2)) == {}
+
+
+class ReadsAtFirst(Plain):
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:")
+        self.rows = self.database.execute("select 1").fetchall()
+
+    def touch(self, index):
+        return self.rows[0]
+
+
+def test_a_handle_that_workers_do_not_use_is_harmless(cls, monkeypatch):
+    dataset = ReadsAtFirst()
+    assert found(cls(dataset, 4, num_workers=2)) == {}
+    monkeypatch.setitem(globals(), "rows", dataset.database)  # The name of an attribute.
+    del dataset.database
+    assert found(cls(dataset, 4, num_workers=2)) == {}
+    globals()["rows"].close()
+
+
+def test_a_class_whose_module_is_no_string(cls):
+    dataset = Plain()
+    dataset.function = type("CythonFunction", (), {"__module__": property()})()
     assert found(cls(dataset, 4, num_workers=2)) == {}
 
 
@@ -169,6 +235,33 @@ def test_set_epoch_does_not_reach_persistent_workers(cls):
     assert "changes dataset.epoch" in found(cls(HasEpoch(), 4, **options))["stale_attribute"]
     assert found(cls(HasEpoch(), 4, num_workers=1)) == {}
     assert found(cls(SharesEpoch(), 4, **options)) == {}
+
+
+class GetsEpochLater(Plain):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class AddsToSharedEpoch(Plain):
+    def __init__(self):
+        self.epoch = torch.zeros(()).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.epoch += epoch - self.epoch
+
+
+@pytest.mark.parametrize("make", [HasEpoch, GetsEpochLater, SharesEpoch, AddsToSharedEpoch])
+def test_set_epoch_behind_a_subset(make):
+    dataset = data.Subset(make(), range(48))
+    kinds = list(found(shmloader.DataLoader(dataset, 4, num_workers=1, persistent_workers=True)))
+    assert kinds == ["stale_attribute"] * (make in (HasEpoch, GetsEpochLater))
+
+
+def test_persistent_workers_need_not_see_the_callers_cache():
+    with shmloader.DataLoader(DictCache(), 4, num_workers=1, persistent_workers=True) as loader:
+        list(loader)
+        loader.dataset[0]
+        assert found(loader) == {}
 
 
 def test_a_change_since_the_persistent_workers_started():
