@@ -46,7 +46,8 @@ test-platforms: build/os-calls build/aarch64/os-calls build/aarch64/stress build
 	done
 	build/platforms/bin/cibuildwheel --platform linux --print-build-identifiers
 	$(call cross_compile,$(AARCH64),aarch64,-ldl -lrt)
-	$(call cross_compile,$(MACOS),macos,-undefined dynamic_lookup)
+	mkdir -p build/macos && echo '#include <machine/endian.h>' > build/macos/endian.h # For NumPy.
+	$(call cross_compile,$(MACOS),macos,-I build/macos -undefined dynamic_lookup)
 
 test-integrations: build build/integrations/.ready
 	build/integrations/bin/python -m pytest -q tests/integrations/libraries $(ARGS)

@@ -52,7 +52,8 @@ LeaseRef Recycler::allocate(size_t size) {
   peak_bytes_ = std::max(peak_bytes_, batch_bytes_);
   // A larger block will do, while batches that are kept waste little in all.
   const auto fit = spare_.lower_bound(size);
-  if (fit != spare_.end() && slack_bytes_ + (fit->first - size) <= std::max(size, 32 * kMiB)) {
+  if (fit != spare_.end() &&
+      slack_bytes_ + (fit->first - size) <= std::max<uint64_t>(size, 32 * kMiB)) {
     const auto [capacity, block] = *fit;
     LeaseRef lease(new BlockLease(size, capacity, block));
     spare_.erase(fit);

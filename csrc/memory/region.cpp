@@ -296,7 +296,8 @@ void Mapping::make_private(const SharedFile& file) noexcept {
 
 void Mapping::copy_pages(Span span) const noexcept {
   populate(at(span.offset), span.size, true);
-  for (uint64_t offset = span.offset; offset < span.end(); offset += page_size()) {
+  constexpr uint64_t kSmallestPage = 4096;  // An emulator's pages may be several of its host's.
+  for (uint64_t offset = span.offset; offset < span.end(); offset += kSmallestPage) {
     // A store that changes nothing, even if another thread is writing the same byte.
     volatile char* byte = at(offset);
     char seen = *byte;
