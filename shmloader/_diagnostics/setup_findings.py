@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from shmloader._base import Fingerprint, machine
 from shmloader._fetch import dataset_state
-from shmloader._loader import epoch_counter, options, sampler_chain
+from shmloader._loader import options, resources, sampler_chain
 
 from . import own_code
 from .findings import Finding
@@ -73,7 +73,8 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
 def between_epochs(loader: DataLoader[Any]) -> Iterator[Finding]:
     for sampler in sampler_chain(loader):
         if isinstance(sampler, DistributedSampler) and sampler.shuffle and not sampler.epoch:
-            yield from _never_set(epoch_counter(loader).started)
+            meter = resources.resources_of(loader).meter
+            yield from _never_set(meter.complete_before + bool(meter.first))
 
 
 def _unseen_changes(loader: DataLoader[Any], filled: set[str]) -> Iterator[Finding]:
@@ -103,7 +104,7 @@ def _unseen_changes(loader: DataLoader[Any], filled: set[str]) -> Iterator[Findi
 
 def _never_set(epochs_run: int) -> Iterator[Finding]:
     if epochs_run > 1:
-        evidence = f"is still 0 after {epochs_run} epochs"
+        evidence = f"is still 0 in epoch number {epochs_run}"
     elif not (sys.modules.keys() & _TRAINERS or own_code.program_mentions("set_epoch")):
         evidence = "is set nowhere in your program"
     else:

@@ -69,6 +69,7 @@ class Meter:
         self.sampled: tuple[float, ...] = 0.0, 0.0, 0.0
         self.setup = Setup()
         self.is_complete = False
+        self.complete_before = 0  # How many earlier epochs ran to their end.
         self.batches_begun_early = 0
         self.restarts = 0
         self.batches = [0] * lanes
@@ -109,6 +110,7 @@ class Meter:
         """The next epoch's. It starts with this one's memory readings and recent batches."""
         meter = Meter(epoch, lanes)
         meter.setup, meter.recent = setup, self.recent
+        meter.complete_before = self.complete_before + self.is_complete
         if setup.workers and lanes == len(self.pids):
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
         return meter

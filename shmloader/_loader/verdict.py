@@ -267,7 +267,8 @@ def _storage(facts: Facts) -> Advice | None:
     counts = [now * factor for factor in (2, 4, 8, 16) if now * factor <= 1024] or [now]
     count = next(count for count in counts if epoch_s(count) <= 1.1 * epoch_s(counts[-1]))
     remark = "That takes a thread-safe __getitem__, and storage that can serve so many at once."
-    return Advice(cause, f"fetch_concurrency={count}", epoch_s(count), remark)
+    seconds = max(epoch_s(count), _epoch_s(facts) * now / count)  # It cannot gain more than that.
+    return Advice(cause, f"fetch_concurrency={count}", seconds, remark)
 
 
 def _busy_part(facts: Facts) -> str:

@@ -281,6 +281,7 @@ def test_a_change_since_the_persistent_workers_started():
 def test_a_sampler_whose_epoch_stays(shuffle, sets):
     sampler = data.DistributedSampler(range(8), 2, 0, shuffle)
     loader = shmloader.DataLoader(range(8), sampler=sampler)
+    next(iter(loader))  # A look at one batch is no epoch.
     for epoch in range(2):
         assert found(loader) == {}
         sampler.set_epoch(epoch * sets)
