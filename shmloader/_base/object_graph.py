@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import re
 import sys
 import types
 from collections import deque
@@ -81,7 +82,8 @@ def find_all(
                 pending.append((path + step, child))
     if barren is not None:
         barren.clear()
-        barren.update(key for key in large if not any(at.startswith(f"{key[0]}[") for at in found))
+        holders = {at[: step.start()] for at in found for step in re.finditer(r"\[", at)}
+        barren.update(key for key in large if key[0] not in holders)
     return found
 
 

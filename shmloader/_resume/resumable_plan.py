@@ -59,6 +59,7 @@ class ResumablePlan(EpochPlan):
         # Until the loop takes something from this epoch, another iter() starts from the same state.
         self.unused_state = loaded_state
         self.finished = False
+        self.samplers: Samplers | None = None  # As they were found once they had started.
         self._failures: list[tuple[int, int]] = []
 
     def open(

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from shmloader._base import require_int
+from shmloader._base import object_graph, require_int
 from shmloader._fetch import dataset_state
-from shmloader._loader import DataLoader, next_epoch, options
+from shmloader._loader import DataLoader, next_epoch, options, sampler_chain
 
 from . import resizing, state_format
 from .resumable_plan import Record, ResumablePlan, Snapshots, count_delivered, new_record
@@ -136,7 +136,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def _content(self) -> dict[str, Any]:
         if (given := self._in_transition or self._loaded) is not None:
             return given
-        samplers, latest = Samplers(self), self._latest
+        samplers, latest = self._samplers(), self._latest
         is_running = latest is not None and not latest.finished
         record, snapshots = (
             latest.place() if latest and is_running else (None, self._lasting_snapshots())
@@ -154,6 +154,14 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "snapshots": snapshots,
             "pass": record,
         }
+
+    def _samplers(self) -> Samplers:
+        """A trainer may save at every step, so they are searched for only once in mid-epoch."""
+        plan = self._latest
+        if plan is None or plan.run.exhausted or not count_delivered(plan.place()[0]):
+            return Samplers(self)
+        plan.samplers = plan.samplers or Samplers(self)
+        return plan.samplers
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration continues from the state. If it is refused, nothing changes."""
@@ -196,7 +204,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def _shape(self) -> dict[str, Any]:
         """What a state must agree on with the loader that continues it."""
         is_iterable = isinstance(self.dataset, IterableDataset)
-        samplers = Samplers(self)
+        samplers = self._samplers()
 
         def inherited(name: str) -> int | None:
             found = (getattr(part, name, None) for part in samplers.chain)
@@ -221,8 +229,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
         """The state for this loader's size. It raises if the state is from another loader."""
         now = self._shape()
         has_new_size = resizing.is_resized(state["shape"], self, now)
+        may_differ = [*resizing.MAY_DIFFER] if has_new_size else []
+        if object_graph.is_users(type(sampler_chain(self)[-1])):
+            may_differ.append("shuffle")  # It may make its shuffling samplers as it runs.
         for name, saved in state["shape"].items():
-            if saved != now[name] and not (has_new_size and name in resizing.MAY_DIFFER):
+            if saved != now[name] and name not in may_differ:
                 raise ValueError(
                     f"This state is from another loader: its {name} was {saved}, and this "
                     f"loader's is {now[name]}."

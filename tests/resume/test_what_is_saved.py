@@ -98,6 +98,19 @@ def test_a_mixture_of_many_samplers_is_saved_whole(source, holder):
     assert_same([*resumed, *resumed], want)
 
 
+class MakesItsOwn(data.Sampler):
+    def __iter__(self):
+        self.inner = data.RandomSampler(range(9))
+        return iter(range(9))
+
+
+def test_a_sampler_may_come_to_hold_another():
+    saved, resumed = (StatefulDataLoader(range(9), None, sampler=MakesItsOwn()) for _ in range(2))
+    list(itertools.islice(saved, 3))
+    resumed.load_state_dict(saved.state_dict())
+    assert list(resumed) == [*range(3, 9)]
+
+
 class Stream(data.IterableDataset):
     def __init__(self, seed, sample, length=40):
         self.seed, self.sample, self.length = seed, sample, length
