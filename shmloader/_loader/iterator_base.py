@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -27,6 +28,10 @@ def warn_of_stop_iteration(detail: str) -> None:
 def raise_error(answer: Answer) -> None:
     if isinstance(answer.value, StopIteration):
         warn_of_stop_iteration(str(answer.value))
+    if isinstance(answer.value, MemoryError) and sys.version_info < (3, 11):
+        # There, Python crashes if it collects garbage while it frees one, as stopping the workers
+        # of the traceback's iterator may make it. In a cycle, the collector itself frees it.
+        vars(answer.value)["_itself"] = answer.value
     try:
         raise answer.value
     finally:
