@@ -176,10 +176,8 @@ def test_under_ddp_a_batch_with_nothing_left_raises(tmp_path):
         ranks = [multiprocessing.Process(target=train, args=(rank,)) for rank in range(2)]
         [rank.start() for rank in ranks], [rank.join() for rank in ranks]
     """
-    assert (
-        run(script(tmp_path, source), cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stdout
-        == "2 True\n" * 2
-    )
+    out = run(script(tmp_path, source), cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stdout
+    assert out.count("2 True\n") == 2  # Some versions of Gloo print too.
 
 
 def test_closing_from_another_thread_makes_no_sample_bad():
