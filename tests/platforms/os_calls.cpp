@@ -105,7 +105,8 @@ void stashed_tasks_arrive_whole() {
 void a_fork_parts_the_writes_of_parent_and_child(bool in_worker) {
   Rings rings;
   const uint64_t size = 9 * page_size(), half = size / 2;
-  LeaseRef lease = in_worker ? rings.writer->allocate(size) : rings.carry(size, 0).storages[0].lease;
+  LeaseRef lease =
+      in_worker ? rings.writer->allocate(size) : rings.carry(size, 0).storages[0].lease;
   char* const data = lease->data();
   std::memset(data, 'a', size);
   const SocketPair turns;
