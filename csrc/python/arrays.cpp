@@ -39,6 +39,10 @@ bool is_plain(PyObject* object) {
          PyDataType_METADATA(dtype) == nullptr && !PyDataType_HASFIELDS(dtype);
 }
 
+bool is_strided(PyObject* object) {
+  return is_array(object) && !PyArray_ISONESEGMENT(as_array(object));
+}
+
 Leaf describe(PyObject* object) {
   PyArrayObject* array = as_array(object);
   const int rank = PyArray_NDIM(array);

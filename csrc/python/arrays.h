@@ -14,6 +14,8 @@ void import_numpy();
 bool is_array(PyObject* object);
 // Of exactly the class ndarray, with a built-in number type in the machine's byte order.
 bool is_plain(PyObject* object);
+// Of exactly the class ndarray, and in neither C nor Fortran order.
+bool is_strided(PyObject* object);
 Leaf describe(PyObject* array);
 uint64_t byte_count(PyObject* array);
 // 'b', 'i', 'u', 'f' or 'c'.

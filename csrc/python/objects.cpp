@@ -22,11 +22,17 @@ thread_local PyObject* decoding = nullptr;
 // A persistent_id would be asked about every number and string. reducer_override is not.
 struct Collector {
   explicit Collector(PyObject* arguments) {
-    py::parse(arguments, "pp", &takes_tensors, &takes_arrays);
+    PyObject* function;
+    py::parse(arguments, "ppO", &takes_tensors, &takes_arrays, &function);
+    if (takes_arrays && function != Py_None) reduce_permuted = py::Ref::borrow(function);
   }
 
   py::Ref reduce(PyObject* object) {
     if (takes_tensors && tensors::is_plain(object)) return take(Leaf::kTensor, object);
+    if (reduce_permuted.get() && arrays::is_strided(object)) {
+      py::Ref reduced(PyObject_CallFunctionObjArgs(reduce_permuted.get(), object, nullptr));
+      if (reduced.get() != Py_NotImplemented) return reduced;
+    }
     if (takes_arrays && arrays::is_plain(object)) return take(Leaf::kArray, object);
     const bool is_unusual =
         tensors::is_tensor(object) || arrays::is_array(object) ||
@@ -49,6 +55,7 @@ struct Collector {
   }
 
   int takes_tensors, takes_arrays;
+  py::Ref reduce_permuted;
   std::vector<std::pair<Leaf::Kind, py::Ref>> found;
   std::vector<py::Ref> pieces;  // Of the pickle.
 };

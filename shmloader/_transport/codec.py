@@ -23,6 +23,7 @@ _OURS: dict[Any, Any] = {
     torch_private.reduce_tensor: reducers.reduce_tensor,
     torch_private.reduce_storage: reducers.reduce_storage,
 }
+_REDUCE_PERMUTED = reducers.reduce_permuted if reducers.pickling_keeps_axis_order() else None
 
 # Classes and functions that spawned workers got by value, since they cannot import them. A worker
 # names them by key, so that batches arrive as the caller's own.
@@ -70,6 +71,7 @@ def encode(obj: object) -> native.Collector:
     collector = native.Collector(
         _REGISTERED[torch.Tensor] is torch_private.reduce_tensor,
         np.ndarray not in _REGISTERED and np.ndarray not in copyreg.dispatch_table,
+        _REDUCE_PERMUTED,
     )
     pickler = _Pickler(collector, 4)
     pickler.reducer_override = collector.reduce  # type: ignore[method-assign]

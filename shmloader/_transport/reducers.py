@@ -73,6 +73,21 @@ def reduce_array(array: np.ndarray[Any, Any]) -> Any:
     return np.ndarray, (array.shape, array.dtype, data, 0, None, order)
 
 
+def reduce_permuted(array: np.ndarray[Any, Any]) -> Any:
+    """Keeps the order in which the axes of a dense array lie in memory."""
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    dense = array.transpose(axes)
+    if not dense.flags.c_contiguous or array.dtype.kind in "MmT" or array.dtype.hasobject:
+        return NotImplemented
+    return np.transpose, (dense, np.argsort(axes).tolist())
+
+
+def pickling_keeps_axis_order() -> bool:
+    """Stock's batches are pickled. It does on Python 3.14 with a recent NumPy."""
+    array = np.zeros((2, 2, 2)).swapaxes(1, 2)
+    return bool(pickle.loads(pickle.dumps(array)).strides == array.strides)
+
+
 def _with_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return tensor.requires_grad_(requires_grad)
 

@@ -2,6 +2,9 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
+import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from shmloader import DataLoader
-from shmloader._transport import codec
+from shmloader._transport import codec, reducers
 from support.compare import assert_same
 from support.datasets import LARGE, Computed, identity
 from support.depth import examples
@@ -111,6 +114,20 @@ def test_dense_strides_are_kept():
     assert images.is_contiguous(memory_format=torch.channels_last)
     assert transposed.stride() == (1, 200)
     assert fortran.flags.f_contiguous
+
+
+@pytest.mark.parametrize("protocol", [pickle.DEFAULT_PROTOCOL, 5])
+def test_permuted_arrays_have_the_strides_that_pickling_gives(protocol, monkeypatch):
+    """Stock's default protocol is 5 from Python 3.14 on."""
+    monkeypatch.setattr(pickle, "dumps", functools.partial(pickle.dumps, protocol=protocol))
+    kept = reducers.pickling_keeps_axis_order()
+    monkeypatch.setattr(codec, "_REDUCE_PERMUTED", reducers.reduce_permuted if kept else None)
+    for dtype in ("f4", "U2", "M8[s]"):
+        block = np.arange(48).astype(dtype).reshape(2, 1, 4, 6)
+        for axes in itertools.permutations(range(4)):
+            for view in (block.transpose(axes), block[..., ::2].transpose(axes)):
+                got, want = codec.loads(codec.dumps(view)), pickle.loads(pickle.dumps(view))
+                assert_same([got, got.strides], [want, want.strides])
 
 
 def test_arrays_are_ordinary_writable_and_aligned():
