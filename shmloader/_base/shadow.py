@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import abc
 import array
+import ast
 import contextlib
 import copy
 import enum
 import functools
 import io
+import itertools
 import logging
 import queue
 import sys
@@ -68,6 +70,9 @@ class Shadows:
             return value
         if issubclass(cls, _COPIED_WHOLE):
             return self._keep(value, copy.deepcopy(value))
+        if cls is itertools.count:  # Python 3.14 cannot copy one.
+            start_and_step = ast.literal_eval(f"[{repr(value).removeprefix('count(')[:-1]}]")
+            return self._keep(value, itertools.count(*start_and_step))
         if issubclass(cls, list) and object_graph.is_users(cls):
             return self._instance(value)
         if rng.is_generator(value):
