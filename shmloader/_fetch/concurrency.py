@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import inspect
 import os
 import queue
@@ -25,10 +26,15 @@ def _loop() -> asyncio.AbstractEventLoop:
     """One for the process's life, because a dataset's client sessions belong to their loop."""
     if (pid := os.getpid()) not in _loops:
         loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="shmloader-async", daemon=True).start()
+        threading.Thread(target=_run, args=(loop,), name="shmloader-async", daemon=True).start()
         if _loops.setdefault(pid, loop) is not loop:
             loop.call_soon_threadsafe(loop.stop)
     return _loops[pid]
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    with contextlib.closing(loop):
+        loop.run_forever()
 
 
 class Call:
