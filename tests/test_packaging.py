@@ -1,9 +1,7 @@
 """Each way of installing works from outside the checkout."""
 
-import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import zipfile
@@ -45,13 +43,14 @@ def built(checkout, tmp_path_factory):
 @pytest.fixture
 def python(tmp_path):
     """Of a new environment that already has our torch."""
-    call(sys.executable, "-m", "venv", tmp_path / "env")
+    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    for folder in map(Path, site.getsitepackages()):
-        for entry in folder.iterdir() if folder.exists() else ():
-            is_installers = entry.name.startswith(("pip", "shmloader"))
-            if not is_installers and not os.path.lexists(packages / entry.name):
-                (packages / entry.name).symlink_to(entry)
+    # uv reads only the environment's own records. Through links, an installer could write to ours.
+    ours = Path(torch.__file__).parents[1]
+    (packages / "ours.pth").write_text(f"{ours}\n")
+    for record in ours.glob("*.dist-info"):
+        if not record.name.startswith("shmloader"):
+            shutil.copytree(record, packages / record.name)
     return tmp_path / "env" / "bin" / "python"
 
 
