@@ -13,7 +13,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from types import FrameType
 from typing import Any
 
@@ -164,7 +164,7 @@ class Executor:
 
 
 @atexit.register
-def _finish_calls() -> None:
+def finish_calls(async_too: bool = False) -> None:
     """Python would end a daemon thread wherever it is, which inside torch aborts the process."""
     ours = [executor for executor in _executors if executor._pid == os.getpid()]
     for executor in ours:
@@ -172,3 +172,4 @@ def _finish_calls() -> None:
     for executor in ours:
         for thread in executor._threads:
             thread.join()
+        wait(executor._tasks.copy() if async_too else ())

@@ -17,7 +17,7 @@ from shmloader._base import fields
 from shmloader._transport import Failure, Job, Start, WorkerDiedError
 
 from . import batch_info
-from .concurrency import Call, CannotCall, Executor
+from .concurrency import Call, CannotCall, Executor, finish_calls
 from .samples import MapSamples, NothingLeft, Stopped, loads_in_bulk, read_subset
 
 # While it waits for a sample, a worker looks this often for new tasks and for a request to stop.
@@ -199,6 +199,11 @@ class ManagedSamples(MapSamples):
             futures.wait(
                 [call.future for call in self._all_calls() if wait and call.future.running()]
             )
+
+    def finish(self) -> None:
+        """For a worker that is about to exit. It waits for earlier epochs' calls too."""
+        self.close(wait=True)
+        finish_calls(async_too=True)
 
     def describe_stuck(self) -> str:
         running = [call for call in self._in_hand if self._executor and call.future.running()]

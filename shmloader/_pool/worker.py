@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import faulthandler
 import functools
 import os
@@ -10,6 +11,8 @@ import warnings
 from collections import deque
 from time import perf_counter
 from typing import Any
+
+import torch
 
 from shmloader._base import fields, native, seeding, torch_private
 from shmloader._fetch import BatchRunner, Stopped, WorkerHost
@@ -92,8 +95,17 @@ class Worker:
                     self._load(FETCH, body)
                 elif kind != REPLAY:
                     self._answer(kind, task_id, body)
+        self._let_go_of_dataset()
+
+    def _let_go_of_dataset(self) -> None:
+        """The exit itself frees nothing, so it would close no generator and flush no file."""
         if self._runner and self._runner.managed:
-            self._runner.managed.close(wait=True)
+            self._runner.managed.finish()
+        self._runner = None
+        # Before this version, stock's workers run no dataset's finalizer, and some rely on that.
+        if torch.__version__ >= "2.14.0.dev0" and hasattr(self, "_job"):
+            torch_private.swap_worker_info(None)
+            self._job = dataclasses.replace(self._job, dataset=None)
 
     def _take_message(self) -> bool:
         """Waits for one. False means stop."""
