@@ -286,6 +286,9 @@ def test_random_samples_are_collated_as_in_stock(samples, as_arrays):
 def test_bytes_that_a_conversion_would_change(dtype, shape, collate):
     patterns = np.array([0x7E01FFFF, 0x7F800001, 0xFF0002FF, 0x7FF00000], np.uint32)
     table = np.resize(patterns.view(dtype), shape[::-1]).T
+    if outcomes(data.DataLoader, table, [[0]], collate_fn=collate)[0] == [TypeError]:
+        assert table[0].dtype == bool
+        pytest.skip("This torch cannot collate this NumPy's bools, so there is nothing to compare.")
     for dataset in (table, np.ascontiguousarray(table), torch.from_numpy(table)):
         assert_as_in_stock(dataset, [[0, 1, 2], [5], [3, 4]], collate_fn=collate)
 

@@ -27,7 +27,9 @@ def sample(index):
 @pytest.mark.parametrize("cls", [DataLoader, torch.utils.data.DataLoader])
 def test_it_is_default_collate_with_arrays(cls, workers):
     got = list(cls(Computed(6, sample), 3, num_workers=workers, collate_fn=numpy_collate))
-    want = [default_collate([sample(index) for index in part]) for part in ([0, 1, 2], [3, 4, 5])]
+    # torch 2.6 cannot collate the bools of a recent NumPy.
+    samples = tree_map_only(np.bool_, bool, [sample(index) for index in range(6)])
+    want = [default_collate(samples[:3]), default_collate(samples[3:])]
     assert_same(got, tree_map_only(torch.Tensor, torch.Tensor.numpy, want))
 
 
