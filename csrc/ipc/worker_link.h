@@ -22,6 +22,7 @@ struct Status {
   std::atomic<bool> trim;             // Consumer: give your spare memory back to the OS.
   std::atomic<bool> stack_wanted;     // Consumer: write your Python stack.
   std::atomic<bool> interrupted;      // Worker: Ctrl-C was pressed during the current task.
+  std::atomic<bool> cleaning_up;      // Worker: it is closing the dataset's generator or files.
   std::atomic<OnSigterm> on_sigterm;  // Consumer.
   std::atomic<bool> started;          // Worker: it is ready for its first task.
   std::atomic<uint64_t> claimed;      // Either: how many of the worker's tasks have an owner.

@@ -143,6 +143,8 @@ class ConsumerPort {
 
   py::Ref interrupted(PyObject*) { return py::boolean(link_ && link_->status().interrupted); }
 
+  py::Ref cleaning_up(PyObject*) { return py::boolean(link_ && link_->status().cleaning_up); }
+
   py::Ref sample_in_hand(PyObject*) {
     return py::Ref(PyLong_FromLongLong(link()->status().sample_number - 1));
   }
@@ -240,6 +242,7 @@ void add_consumer_classes(PyObject* module) {
       Port::method<&ConsumerPort::claim>("claim"),
       Port::method<&ConsumerPort::started>("started"),
       Port::method<&ConsumerPort::interrupted>("interrupted"),
+      Port::method<&ConsumerPort::cleaning_up>("cleaning_up"),
       Port::method<&ConsumerPort::sample_in_hand>("sample_in_hand"),
       Port::method<&ConsumerPort::hung_up>("hung_up"),
       Port::method<&ConsumerPort::times>("times"),

@@ -41,6 +41,13 @@ class WorkerPort {
 
   py::Ref stop_flag(PyObject*) { return py::memory_view(bytes_of(link_->status().stop)); }
 
+  py::Ref begin_cleanup(PyObject*) {
+    Status& status = link_->status();
+    status.cleaning_up = true;  // First, because the consumer sets kDie and then reads this.
+    if (status.on_sigterm == OnSigterm::kDie) status.cleaning_up = false;
+    return py::boolean(status.cleaning_up);
+  }
+
   py::Ref has_task(PyObject*) { return py::boolean(Link::wait_for_message({link_}, 0) == 0); }
 
   py::Ref note_sample(PyObject* position) {
@@ -140,6 +147,7 @@ void add_worker_class(PyObject* module) {
       Port::method<&WorkerPort::has_task>("has_task"),
       Port::method<&WorkerPort::note_sample, METH_O>("note_sample"),
       Port::method<&WorkerPort::stop_flag>("stop_flag"),
+      Port::method<&WorkerPort::begin_cleanup>("begin_cleanup"),
       Port::method<&WorkerPort::on_stack_request, METH_O>("on_stack_request"),
       Port::method<&WorkerPort::handle_signal>("handle_signal"),
       Port::method<&WorkerPort::publish>("publish"),

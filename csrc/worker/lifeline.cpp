@@ -35,7 +35,9 @@ void* watch(void*) {
 bool survives(int number, const siginfo_t& info) {
   if (getpid() != signals.worker) return false;  // A process that the dataset forked.
   if (number == SIGINT) {
-    if (signals.status->interrupted.exchange(true) && signals.status->stop) signals.interrupt();
+    Status& status = *signals.status;
+    if (status.interrupted.exchange(true) && status.stop && !status.cleaning_up)
+      signals.interrupt();
     return true;
   }
   if (info.si_pid == signals.worker) return false;

@@ -86,6 +86,7 @@ class ConsumerPort:
     def started(self) -> bool: ...
     def interrupted(self) -> bool:
         """Whether Ctrl-C was pressed during its task. After a stop, a second SIGINT raises."""
+    def cleaning_up(self) -> bool: ...
     def sample_in_hand(self) -> int:
         """What the worker last gave to `note_sample`, or -1."""
     def hung_up(self) -> bool: ...
@@ -108,6 +109,8 @@ class WorkerPort:
     def note_sample(self, position: int, /) -> None: ...
     def stop_flag(self) -> Sequence[int]:
         """One byte, which is set once the worker should exit."""
+    def begin_cleanup(self) -> bool:
+        """From now on SIGINT raises nothing. False after `obey_sigterm`: it would be cut short."""
     def on_stack_request(self, write_stack: Callable[[], None], /) -> None:
         """Once for each process. The function runs on a thread of its own."""
     def handle_signal(self, number: int, /) -> None:

@@ -86,7 +86,7 @@ class Executor:
         self, dataset: Any, function: Callable[[Any], Any], is_async: bool, limit: int
     ) -> None:
         self._function, self._is_async, self._limit = function, is_async, limit
-        self._pid, self._is_closed = os.getpid(), False
+        self._pid, self.is_closed = os.getpid(), False
         self._permits = _permits.setdefault((self._pid, id(dataset), limit), _Permits(limit))
         self._queue: queue.SimpleQueue[tuple[Call, Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -106,7 +106,7 @@ class Executor:
                 self._queue.put((call, future))
         except RuntimeError as error:
             future.set_exception(CannotCall(f"fetch_concurrency could start no thread: {error}"))
-        if self._is_closed:
+        if self.is_closed:
             future.cancel()
 
     def _add_thread(self) -> None:
@@ -127,7 +127,7 @@ class Executor:
         self._queue.put(None)
 
     def _may_run(self, future: Future[Any]) -> bool:
-        if self._is_closed:
+        if self.is_closed:
             future.cancel()
         return future.set_running_or_notify_cancel()
 
@@ -159,17 +159,22 @@ class Executor:
 
     def close(self) -> None:
         """Calls that have started go on, and then their threads end."""
-        self._is_closed = True
+        self.is_closed = True
         self._queue.put(None)
 
 
+def wait_for_closed_executors(async_too: bool) -> None:
+    for executor in list(_executors):
+        if executor.is_closed and executor._pid == os.getpid():
+            for thread in executor._threads:
+                thread.join()
+            wait(executor._tasks.copy() if async_too else ())
+
+
 @atexit.register
-def finish_calls(async_too: bool = False) -> None:
+def _finish_calls() -> None:
     """Python would end a daemon thread wherever it is, which inside torch aborts the process."""
-    ours = [executor for executor in _executors if executor._pid == os.getpid()]
-    for executor in ours:
-        executor.close()
-    for executor in ours:
-        for thread in executor._threads:
-            thread.join()
-        wait(executor._tasks.copy() if async_too else ())
+    for executor in list(_executors):
+        if executor._pid == os.getpid():
+            executor.close()
+    wait_for_closed_executors(async_too=False)

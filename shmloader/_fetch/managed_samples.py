@@ -17,7 +17,7 @@ from shmloader._base import fields
 from shmloader._transport import Failure, Job, Start, WorkerDiedError
 
 from . import batch_info
-from .concurrency import Call, CannotCall, Executor, finish_calls
+from .concurrency import Call, CannotCall, Executor, wait_for_closed_executors
 from .samples import MapSamples, NothingLeft, Stopped, loads_in_bulk, read_subset
 
 # While it waits for a sample, a worker looks this often for new tasks and for a request to stop.
@@ -178,6 +178,8 @@ class ManagedSamples(MapSamples):
         if call.future.cancelled():
             if self._is_closed:
                 raise CannotCall("This DataLoader was closed while it waited for a batch.")
+            if executor.is_closed:  # The program is exiting.
+                raise SystemExit  # Ends the thread without a word.
             for each in self._all_calls():
                 if each.future.cancelled():
                     executor.start(each)
@@ -203,7 +205,7 @@ class ManagedSamples(MapSamples):
     def finish(self) -> None:
         """For a worker that is about to exit. It waits for earlier epochs' calls too."""
         self.close(wait=True)
-        finish_calls(async_too=True)
+        wait_for_closed_executors(async_too=True)
 
     def describe_stuck(self) -> str:
         running = [call for call in self._in_hand if self._executor and call.future.running()]

@@ -292,9 +292,7 @@ def _stop_all() -> None:
     pools = [pool for pool in _pools if not pool.stopped]
     for pool in pools:
         pool.exiting = pool.is_stopping = True
-    worker_process.end_all(
-        [w for pool in pools for w in pool.processes()], worker_process.SHORT_GRACE_S
-    )
+    worker_process.end_at_exit([worker for pool in pools for worker in pool.processes()])
     for pool in pools:
         pool.stop()
 

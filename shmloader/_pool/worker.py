@@ -7,6 +7,7 @@ import dataclasses
 import faulthandler
 import functools
 import os
+import traceback
 import warnings
 from collections import deque
 from time import perf_counter
@@ -85,22 +86,32 @@ class Worker:
 
     def serve(self) -> None:
         """Returns when it is asked to stop, once the samples in hand are loaded."""
-        messages = self._messages
-        with contextlib.suppress(Stopped):
-            while messages or self._take_message():
-                kind, task_id, body = messages.popleft()
-                if kind == BEGIN:
-                    self._begin(body)
-                elif kind == REPLAY and not self._epoch_failure:
-                    self._load(FETCH, body)
-                elif kind != REPLAY:
-                    self._answer(kind, task_id, body)
+        try:
+            with contextlib.suppress(Stopped):
+                self._run_tasks()
+        except KeyboardInterrupt as interrupt:
+            traceback.clear_frames(interrupt.__traceback__)  # They refer to the runner.
+            self._let_go_of_dataset()
+            raise
+        if self._runner and self._runner.managed:
+            self._runner.managed.finish()
         self._let_go_of_dataset()
+
+    def _run_tasks(self) -> None:
+        messages = self._messages
+        while messages or self._take_message():
+            kind, task_id, body = messages.popleft()
+            if kind == BEGIN:
+                self._begin(body)
+            elif kind == REPLAY and not self._epoch_failure:
+                self._load(FETCH, body)
+            elif kind != REPLAY:
+                self._answer(kind, task_id, body)
 
     def _let_go_of_dataset(self) -> None:
         """The exit itself frees nothing, so it would close no generator and flush no file."""
-        if self._runner and self._runner.managed:
-            self._runner.managed.finish()
+        if not self._port.begin_cleanup():
+            return
         self._runner = None
         # Before this version, stock's workers run no dataset's finalizer, and some rely on that.
         if torch.__version__ >= "2.14.0.dev0" and hasattr(self, "_job"):

@@ -29,7 +29,7 @@ from shmloader._transport import Descriptor, Job, WorkerDiedError
 from . import signals, worker_main
 from .job_pickling import Shipment
 
-# How long workers that are asked to stop have to finish their samples. Stock gives as long.
+# How long workers have to finish their samples after a stop. Stock waits as long for one.
 GRACE_S = 5.0
 # What they get where stock gives none: at exit, and after Ctrl-C.
 SHORT_GRACE_S = 0.1
@@ -241,6 +241,16 @@ def end_all(workers: list[WorkerProcess], grace_s: float) -> list[WorkerProcess]
                 worker.process.kill()
         wait_for_exit(workers, 0.5)
     return [] if signals.interrupt_is_waiting() else busy
+
+
+def end_at_exit(workers: list[WorkerProcess]) -> None:
+    """As in stock, none begins to clean up now. Those that have begun may finish."""
+    for worker in workers:
+        worker.port.obey_sigterm()
+    try:
+        wait_for_exit([worker for worker in workers if worker.port.cleaning_up()], GRACE_S)
+    finally:
+        end_all(workers, SHORT_GRACE_S)
 
 
 def warn_of_killing(workers: list[WorkerProcess]) -> None:

@@ -106,3 +106,99 @@ def test_closing_waits_for_a_sample_that_an_earlier_epoch_abandoned(tmp_path):
         assert eventually((tmp_path / "2").exists)
         assert list(loader) == [0, 1, 2]
     assert (tmp_path / "2").read_text() == "whole"
+
+
+REWRITTEN = """
+    class Saving(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            try:
+                for number in range(10**9):
+                    if number and ending == "death" and torch.utils.data.get_worker_info().id == 0:
+                        eventually(lambda: os.path.exists("delivered"))
+                        os._exit(1)
+                    yield number
+            finally:
+                with open("state", "w") as file:
+                    time.sleep(0.6)
+                    file.write("new")
+
+    def collate(samples):
+        if samples == [1] and ending == "ctrl-c in collate":
+            open("stuck", "w").close()
+            time.sleep(100)
+        return samples
+
+    def loop(loader):
+        for _ in loader:
+            eventually(lambda: os.path.exists("stuck"), 10 if "collate" in ending else 0.3)
+            os.killpg(0, signal.SIGINT)
+            time.sleep(100)
+
+    ending = sys.argv[2]
+    make = DataLoader if sys.argv[1] == "ours" else torch.utils.data.DataLoader
+    loader = make(Saving(), num_workers=1 + (ending == "death"), collate_fn=collate)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        if "ctrl-c" in ending:
+            loop(loader)
+        batches = iter(loader)
+        next(batches)
+        if ending == "death":
+            next(batches)
+            open("delivered", "w").close()
+            list(batches)
+    except (KeyboardInterrupt, RuntimeError):
+        pass
+"""
+
+
+def state_after(folder, loader, ending):
+    (folder := folder / loader).mkdir()
+    (folder / "state").write_text("old")
+    run([*script(folder, REWRITTEN), loader, ending], cwd=folder)
+    return (folder / "state").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("ending", "state"), [("ctrl-c", "new"), ("ctrl-c in collate", "new"), ("exit", "old")]
+)
+def test_a_finally_block_runs_whole_or_not_at_all_as_in_stock(tmp_path, ending, state):
+    assert [state_after(tmp_path, loader, ending) for loader in ("stock", "ours")] == [state] * 2
+
+
+def test_the_exit_waits_for_a_finally_block_that_has_begun(tmp_path):
+    assert state_after(tmp_path, "ours", "death") == "new"
+
+
+def test_closing_lets_a_loader_inside_an_abandoned_sample_finish(tmp_path):
+    def load(index):
+        if index and not (path := tmp_path / "inner").exists():
+            with open(path, "w") as file:
+                inner = DataLoader(
+                    Computed(20, lambda _: time.sleep(0.1) or 1), fetch_concurrency=2
+                )
+                file.write(str(len(list(inner))))
+        return index
+
+    options = {"num_workers": 1, "persistent_workers": True, "fetch_concurrency": 4}
+    with DataLoader(Computed(2, load), **options) as loader:
+        next(iter(loader))
+        assert eventually((tmp_path / "inner").exists)
+        assert list(loader) == [0, 1]
+    assert (tmp_path / "inner").read_text() == "20"
+
+
+def test_a_loader_inside_a_sample_does_not_hold_up_the_exit(tmp_path):
+    source = """
+        def load(index):
+            if index:
+                for _ in DataLoader(Computed(10**6, lambda n: n), fetch_concurrency=2):
+                    open("begun", "w").close()
+            return index
+
+        batches = iter(DataLoader(Computed(2, load), fetch_concurrency=2))
+        next(batches)
+        assert eventually(lambda: os.path.exists("begun"))
+    """
+    assert run(script(tmp_path, source), cwd=tmp_path, timeout=30).stderr == ""
