@@ -173,19 +173,20 @@ def test_the_exit_waits_for_a_finally_block_that_has_begun(tmp_path):
 
 def test_closing_lets_a_loader_inside_an_abandoned_sample_finish(tmp_path):
     def load(index):
-        if index and not (path := tmp_path / "inner").exists():
+        time.sleep(0.4 * (index == 1))  # It is in hand at the break, and the next is abandoned.
+        if index == 2 and not (path := tmp_path / "inner").exists():
             with open(path, "w") as file:
                 inner = DataLoader(
-                    Computed(20, lambda _: time.sleep(0.1) or 1), fetch_concurrency=2
+                    Computed(20, lambda _: time.sleep(0.2) or 1), fetch_concurrency=2
                 )
                 file.write(str(len(list(inner))))
         return index
 
     options = {"num_workers": 1, "persistent_workers": True, "fetch_concurrency": 4}
-    with DataLoader(Computed(2, load), **options) as loader:
+    with DataLoader(Computed(3, load), **options) as loader:
         next(iter(loader))
         assert eventually((tmp_path / "inner").exists)
-        assert list(loader) == [0, 1]
+        assert list(loader) == [0, 1, 2]
     assert (tmp_path / "inner").read_text() == "20"
 
 
