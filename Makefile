@@ -59,7 +59,7 @@ test-oldest: build build/oldest/.ready
 	build/oldest/bin/python -m pytest -q tests/integrations/libraries $(ARGS)
 	build/oldest/bin/python -m pytest -q tests/integrations/vision $(ARGS)
 
-test-torch: test-torch-2.6.0 test-torch-2.9.1 test-torch-2.14.1
+test-torch: test-torch-2.6.0 test-torch-2.9.1 test-torch-2.16.0
 
 # Plain `pytest` leaves the checkout off the path, so this tests the wheel.
 test-torch-%: wheel
