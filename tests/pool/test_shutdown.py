@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 
 from shmloader import DataLoader, WorkerDiedError
 from support.datasets import Computed, Sharded, filled
+from support.namespaces import with_shm
 from support.processes import (
     descriptors,
     eventually,
@@ -41,15 +42,29 @@ STUCK = """
 """
 
 
+def kill_and_see_the_workers_go(consumer, pids):
+    assert [is_running(pid) for pid in pids] == [True, True]
+    consumer.kill()
+    assert eventually(lambda: not any(map(is_running, pids)), seconds=2)
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_stuck_workers_go_with_a_killed_consumer(tmp_path, method):
-    names = set(os.listdir("/dev/shm"))
     with started([*script(tmp_path, STUCK + "        time.sleep(600)"), method]) as consumer:
+        kill_and_see_the_workers_go(consumer, list(map(int, consumer.stdout.readline().split())))
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_killed_consumer_leaves_nothing_in_dev_shm(tmp_path, method, transport):
+    command = with_shm([*script(tmp_path, STUCK + "        time.sleep(600)"), method])
+    with started(command) as consumer:
         pids = list(map(int, consumer.stdout.readline().split()))
-        assert [is_running(pid) for pid in pids] == [True, True]
-        consumer.kill()
-        assert eventually(lambda: not any(map(is_running, pids)), seconds=2)
-    assert set(os.listdir("/dev/shm")) <= names
+        shm = os.open(f"/proc/{consumer.pid}/root/dev/shm", os.O_RDONLY)  # Keeps the mount alive.
+        try:
+            kill_and_see_the_workers_go(consumer, pids)
+            assert os.listdir(shm) == []
+        finally:
+            os.close(shm)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

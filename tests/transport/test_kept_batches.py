@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from shmloader import DataLoader
 from support.datasets import LARGE, Computed, filled, is_filled
+from support.namespaces import with_shm
 from support.processes import is_in_ring, mappings, region_of, run, script
 
 ALIASES = {
@@ -175,7 +176,6 @@ def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transpo
         def load(index):
             size = LARGE if index % 100 == 0 else 8
             return [torch.full((size,), index * 12 + k) for k in range(12)]
-        names = set(os.listdir("/dev/shm"))
         kept = []
         for batch in DataLoader(Computed(20_000, load), num_workers=4):
             kept.append(batch)
@@ -185,12 +185,12 @@ def test_twenty_thousand_kept_batches_need_no_more_descriptors(tmp_path, transpo
             if len(kept) == 20_000:
                 assert descriptors() == early[0]
                 assert mappings() < early[1] + 300
-                assert set(os.listdir("/dev/shm")) <= names
+                assert os.listdir("/dev/shm") == []
         for index, batch in enumerate(kept):
             assert torch.equal(torch.cat(batch), torch.stack(load(index)))
         print(len(kept))
     """
-    assert run(script(tmp_path, source)).stdout == "20000\n"
+    assert run(with_shm(script(tmp_path, source))).stdout == "20000\n"
 
 
 @pytest.mark.long

@@ -1,11 +1,11 @@
 """Tight limits either do not matter, or give an exception that says what to change."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from support.namespaces import with_shm
 from support.processes import eventually, run, script
 
 LOAD_AND_KEEP = """
@@ -29,22 +29,13 @@ LIMIT_ADDRESS_SPACE = """
 """
 
 
-def with_shm(options, command):
-    """Runs `command` with a /dev/shm of its own."""
-    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    mount.append(f'mount -t tmpfs -o {options} tmpfs /dev/shm && exec "$0" "$@"')
-    if subprocess.run([*mount, "true"], capture_output=True).returncode != 0:
-        pytest.skip("needs a mount namespace")
-    return [*mount, *command]
-
-
 @pytest.mark.parametrize("options", ["size=64m", "size=1m,ro"])
 def test_dev_shm_is_not_needed(tmp_path, options):
-    assert run(with_shm(options, script(tmp_path, LOAD_AND_KEEP))).stdout == "20\n"
+    assert run(with_shm(script(tmp_path, LOAD_AND_KEEP), options)).stdout == "20\n"
 
 
 def test_the_portable_path_outlasts_a_full_dev_shm(tmp_path):
-    command = with_shm("size=8m", script(tmp_path, LOAD_AND_KEEP))
+    command = with_shm(script(tmp_path, LOAD_AND_KEEP), "size=8m")
     result = run(command, SHMLOADER_TRANSPORT="posix")
     assert result.stdout == "20\n"
     assert "ring is full" in result.stderr
