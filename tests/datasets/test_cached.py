@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import copy
-import gc
 import io
 import pickle
 import threading
@@ -16,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 from shmloader import CachedDataset, DataLoader, WorkerDiedError
 from support.compare import assert_same
 from support.datasets import LARGE, Computed, Later, Sharded, filled, identity, is_filled
-from support.processes import descriptors, shared_file_bytes
+from support.processes import baseline, descriptors, shared_file_bytes
 
 SAMPLE_BYTES = LARGE * 4
 
@@ -52,7 +51,7 @@ def test_one_copy_serves_every_worker_epoch_and_loader(any_workers, transport):
 
 
 def test_when_full_it_keeps_what_it_has_and_commits_no_more(transport):
-    before = shared_file_bytes()
+    before = baseline(shared_file_bytes)
     cached = CachedDataset(source := Counted(40, filled), 11 * SAMPLE_BYTES)
     assert shared_file_bytes() - before <= 8192
     for _ in range(3):
@@ -156,8 +155,7 @@ def test_workers_that_are_killed_while_they_write_leave_no_torn_entry():
 
 
 def test_copies_start_empty_and_nothing_is_left():
-    gc.collect()
-    before = descriptors()
+    before = baseline(descriptors)
     cached = CachedDataset([[1], [2]], 1 << 20, tuple)
     assert list(DataLoader(cached, None)) == [[1], [2]]
     for twin in (copy.deepcopy(cached), pickle.loads(pickle.dumps(cached))):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shmloader import DataLoader, SharedList
 from support.datasets import Computed
-from support.processes import descriptors, region_of, run, script
+from support.processes import baseline, descriptors, region_of, run, script
 
 items = st.recursive(st.none() | st.text() | st.integers() | st.binary(), st.lists, max_leaves=4)
 
@@ -44,7 +44,7 @@ def test_an_item_that_cannot_be_pickled_is_named():
 
 
 def test_copies_are_self_contained_and_nothing_is_left():
-    before = descriptors()
+    before = baseline(descriptors)
     shared = SharedList(["a" * 99_999, 2])
     pickled, copied = pickle.dumps(shared), copy.deepcopy(shared)
     del shared
@@ -54,7 +54,7 @@ def test_copies_are_self_contained_and_nothing_is_left():
 
 
 def test_a_view_costs_the_view_and_a_short_list_no_descriptor():
-    before, rows = descriptors(), torch.rand(20, 1000)[:, :10]
+    before, rows = baseline(descriptors), torch.rand(20, 1000)[:, :10]
     shared = SharedList(rows)
     assert torch.equal(torch.stack(list(shared)), rows)
     assert len(pickle.dumps(shared)) < 20_000

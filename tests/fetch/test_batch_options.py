@@ -1,7 +1,6 @@
 """get_batch_info, batch_param_fn and batch_seed."""
 
 import itertools
-import threading
 import time
 
 import pytest
@@ -11,6 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, get_worker_inf
 from shmloader import DataLoader, get_batch_info
 from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Sharded, draws, identity
+from support.processes import run, script
 
 
 def with_info(samples):
@@ -165,13 +165,15 @@ def test_idle_workers_take_over_from_a_slow_one():
     assert sum(worker == 0 for _, worker in batches) < 10
 
 
-def test_seeding_in_the_callers_process_warns_of_other_threads_only(recwarn):
-    list(DataLoader(range(3), batch_seed=1))
-    done = threading.Event()
-    (thread := threading.Thread(target=done.wait, name="augmenter")).start()
-    list(DataLoader(range(3))), list(DataLoader(range(3), num_workers=1, batch_seed=1))
-    assert not any("batch_seed" in str(warning.message) for warning in recwarn)
-    with pytest.warns(RuntimeWarning, match="batch_seed.*'augmenter'") as caught:
+def test_seeding_in_the_callers_process_warns_of_other_threads_only(tmp_path):
+    source = """
+        import pytest, threading, warnings
+        warnings.filterwarnings("error", ".*batch_seed")
         list(DataLoader(range(3), batch_seed=1))
-    done.set(), thread.join()
-    assert len(caught) == 1
+        threading.Thread(target=threading.Event().wait, name="augmenter", daemon=True).start()
+        list(DataLoader(range(3))), list(DataLoader(range(3), num_workers=1, batch_seed=1))
+        with pytest.warns(RuntimeWarning, match="batch_seed.*'augmenter'") as caught:
+            list(DataLoader(range(3), batch_seed=1))
+        print(len(caught))
+    """
+    assert run(script(tmp_path, source)).stdout == "1\n"  # This process has other tests' threads.

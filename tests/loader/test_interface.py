@@ -1,4 +1,3 @@
-import gc
 import inspect
 import sys
 
@@ -8,7 +7,7 @@ import torch
 import shmloader
 from shmloader import DataLoader
 from support.datasets import Computed, Sharded, filled, identity, is_filled
-from support.processes import descriptors, is_running, pids_of, run, shared_file_bytes
+from support.processes import baseline, descriptors, is_running, pids_of, run, shared_file_bytes
 
 EXTRAS = {"initial_ring_bytes", "batch_seed", "batch_param_fn", "max_worker_restarts"}
 EXTRAS |= {"fetch_concurrency", "max_bad_samples", "prefetch_next_epoch", "device"}
@@ -77,8 +76,7 @@ def test_options_that_need_indices_are_refused_for_a_stream(name):
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_close_frees_everything_and_iterating_restarts(persistent, transport):
-    gc.collect()  # Or an earlier test's loader may close its descriptors meanwhile.
-    before = descriptors()
+    before = baseline(descriptors)
     with DataLoader(
         Computed(40, filled), 2, num_workers=2, persistent_workers=persistent
     ) as loader:
@@ -93,7 +91,7 @@ def test_close_frees_everything_and_iterating_restarts(persistent, transport):
 
 
 def test_initial_ring_bytes_are_preallocated_and_are_no_limit(transport):
-    before = shared_file_bytes()
+    before = baseline(shared_file_bytes)
     with DataLoader(range(2), num_workers=2, initial_ring_bytes=32 << 20) as loader:
         list(loader)
         assert shared_file_bytes() - before >= 64 << 20

@@ -13,7 +13,7 @@ import torch
 
 from shmloader import DataLoader, WorkerDiedError
 from support.datasets import Computed, filled, identity, is_filled
-from support.processes import descriptors, is_running, pids_of, run, script
+from support.processes import baseline, descriptors, is_running, pids_of, run, script
 
 
 def segfault_here():
@@ -37,7 +37,7 @@ DEATHS = {
 
 @pytest.mark.parametrize(("message", "die"), DEATHS.items(), ids=DEATHS)
 def test_a_death_is_named_with_the_worker_and_its_indices(message, die):
-    before = descriptors()
+    before = baseline(descriptors)
     with DataLoader(
         Computed(20, lambda i: die() if i == 7 else filled(i)), 2, num_workers=2
     ) as loader:

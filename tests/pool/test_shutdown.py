@@ -14,6 +14,7 @@ from shmloader import DataLoader, WorkerDiedError
 from support.datasets import Computed, Sharded, filled
 from support.namespaces import with_shm
 from support.processes import (
+    baseline,
     descriptors,
     eventually,
     is_running,
@@ -400,11 +401,14 @@ def test_many_loaders_leave_nothing_behind(transport):
         loader = DataLoader(Computed(12, filled), 2, num_workers=2)
         return next(iter(loader)), list(loader)
 
+    def held():
+        return descriptors(), shared_file_bytes(), threading.active_count()
+
     use()
-    before, mapped = (descriptors(), shared_file_bytes(), threading.active_count()), mappings()
+    before, mapped = baseline(held), mappings()
     for _ in range(15):
         use()
-    assert (descriptors(), shared_file_bytes(), threading.active_count()) == before
+    assert held() == before
     assert mappings() <= mapped + 10
 
 

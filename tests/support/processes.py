@@ -1,6 +1,7 @@
 """Runs scripts in real processes, and looks at what a process holds."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -83,6 +84,12 @@ def eventually(condition, seconds=10.0):
 
 def pids_of(iterator):
     return [worker.pid for worker in iterator._workers]
+
+
+def baseline(measure):
+    """Without the garbage of earlier tests, which could be collected before the next reading."""
+    gc.collect()
+    return measure()
 
 
 def descriptors():

@@ -7,7 +7,7 @@ import torch
 
 from shmloader import DataLoader
 from support.datasets import LARGE, Computed, filled, is_filled
-from support.processes import descriptors, eventually, region_of, shared_file_bytes
+from support.processes import baseline, descriptors, eventually, region_of, shared_file_bytes
 
 
 def make(**options):
@@ -22,7 +22,7 @@ def use(batches):
 def test_idle_loaders_together_hold_about_as_much_as_one(persistent, transport):
     loaders = [make(persistent_workers=persistent) for _ in range(6)]
     most_of_one = 2 * 4 * 32 * LARGE * 4  # Four batches for each worker.
-    before, counts = shared_file_bytes(), []
+    before, counts = baseline(shared_file_bytes), []
     for loader in loaders * 2:
         use(loader)
         assert eventually(lambda: shared_file_bytes() - before <= 1.25 * most_of_one)
@@ -66,7 +66,7 @@ def test_a_ring_shrinks_after_a_spike(later_floats):
     def load(index):
         return torch.full((8 << 20 if index < 8 else later_floats,), float(index))
 
-    before = shared_file_bytes()
+    before = baseline(shared_file_bytes)
     with DataLoader(Computed(80, load), None, num_workers=2, persistent_workers=True) as loader:
         assert [batch[-1].item() for batch in loader] == list(range(80))
         assert shared_file_bytes() - before < 16 << 20
@@ -75,6 +75,6 @@ def test_a_ring_shrinks_after_a_spike(later_floats):
 def test_large_tasks_count_towards_an_idle_loaders_memory():
     options = {"sampler": [torch.arange(1 << 20)] * 8, "num_workers": 1, "persistent_workers": True}
     loaders = [DataLoader(Computed(0, len), None, **options) for _ in range(4)]
-    before = shared_file_bytes()
+    before = baseline(shared_file_bytes)
     assert [list(loader) for loader in loaders] == [[1 << 20] * 8] * 4
     assert shared_file_bytes() - before < 4 * (8 << 20)
