@@ -52,7 +52,7 @@ def halved(save):
 
 
 def photo():
-    return Image.effect_noise((64, 64), 50)
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8))
 
 
 SKIP = "set max_bad_samples"
