@@ -40,10 +40,12 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 class Call:
     """One call of the dataset. One that was cancelled can be started again."""
 
-    __slots__ = ("argument", "future", "info", "runs_in")
+    __slots__ = ("argument", "function", "future", "info", "runs_in")
 
-    def __init__(self, argument: Any, info: batch_info.Fields) -> None:
-        self.argument, self.info = argument, info
+    def __init__(
+        self, function: Callable[[Any], Any], argument: Any, info: batch_info.Fields
+    ) -> None:
+        self.function, self.argument, self.info = function, argument, info
         self.future: Future[Any]
         self.runs_in: Any = None  # The id of its thread, or its coroutine.
 
@@ -76,16 +78,17 @@ _executors: weakref.WeakSet[Executor] = weakref.WeakSet()
 
 
 class Executor:
-    """Makes up to `limit` calls of `function` at once, in the order in which they were started.
+    """Makes up to `limit` calls at once, in the order in which they were started.
 
     A ThreadPoolExecutor would refuse work once the main thread has returned, although another may
     still train, and would run its whole queue at exit.
+
+    An idle thread must not keep the dataset or a batch's param alive. Either may lead back to the
+    iterator, and only the iterator's end ends the thread.
     """
 
-    def __init__(
-        self, dataset: Any, function: Callable[[Any], Any], is_async: bool, limit: int
-    ) -> None:
-        self._function, self._is_async, self._limit = function, is_async, limit
+    def __init__(self, dataset: Any, is_async: bool, limit: int) -> None:
+        self._is_async, self._limit = is_async, limit
         self._pid, self.is_closed = os.getpid(), False
         self._permits = _permits.setdefault((self._pid, id(dataset), limit), _Permits(limit))
         self._queue: queue.SimpleQueue[tuple[Call, Future[Any]] | None] = queue.SimpleQueue()
@@ -123,6 +126,7 @@ class Executor:
         while item := self._queue.get():
             with self._permits.for_threads:
                 self._in_thread(*item)
+            batch_info.in_context.set(None)
             del item
         self._queue.put(None)
 
@@ -136,7 +140,7 @@ class Executor:
             call.runs_in = threading.get_ident()
             batch_info.in_context.set(call.info)
             try:
-                result = self._function(call.argument)
+                result = call.function(call.argument)
                 if inspect.iscoroutine(result):  # A wrapper, such as ConcatDataset, passed it on.
                     call.runs_in = result
                     result = asyncio.run_coroutine_threadsafe(result, _loop()).result()
@@ -150,7 +154,7 @@ class Executor:
                 batch_info.in_context.set(call.info)
                 try:
                     try:
-                        call.runs_in = self._function(call.argument)
+                        call.runs_in = call.function(call.argument)
                         future.set_result(await call.runs_in)
                     except asyncio.CancelledError as error:  # It would pass for an interrupt.
                         raise RuntimeError("What the sample awaited was cancelled.") from error

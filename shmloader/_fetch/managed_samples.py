@@ -43,9 +43,7 @@ class ManagedSamples(MapSamples):
             self._read, method = job.dataset.__getitem__, inner.__getitem__
         is_async = inspect.iscoroutinefunction(method)
         self._executor = (
-            Executor(job.dataset, self._read, is_async, start.concurrency)
-            if start.concurrency
-            else None
+            Executor(job.dataset, is_async, start.concurrency) if start.concurrency else None
         )
         self._ahead: deque[tuple[Any, list[Call]]] = deque()
         self._in_hand: list[Call] = []
@@ -62,7 +60,7 @@ class ManagedSamples(MapSamples):
         return [indices] if is_one_call else indices
 
     def _start_calls(self, info: batch_info.Fields, arguments: Iterable[Any]) -> list[Call]:
-        calls = [Call(argument, info) for argument in arguments]
+        calls = [Call(self._read, argument, info) for argument in arguments]
         for call in calls if self._executor else ():
             self._executor.start(call)  # type: ignore[union-attr]
         return calls
