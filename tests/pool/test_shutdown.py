@@ -390,8 +390,7 @@ def test_a_closed_loaders_ring_goes_with_its_last_batch_though_the_iterator_is_k
     batches = iter(loader)
     kept = list(batches)  # Too much to be copied out of the ring at close.
     loader.close()
-    gc.collect()
-    with_ring = descriptors()
+    with_ring = baseline(descriptors)
     del kept
     assert descriptors() == with_ring - 1
 
