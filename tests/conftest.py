@@ -6,6 +6,8 @@ import hypothesis
 import pytest
 import torch
 
+from shmloader._base import MAY_PATCH
+
 pytest.register_assert_rewrite("support")
 
 hypothesis.settings.register_profile(
@@ -33,6 +35,10 @@ multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["torch", "shmloader"])
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "patches: tests an effect that SHMLOADER_PATCH=0 turns off")
+
+
 def pytest_itemcollected(item):
     """Each of these starts interpreters that import torch. test_spawn.py is about nothing else."""
     values = getattr(item, "callspec", None) and item.callspec.params.values()
@@ -44,6 +50,8 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("patches") and not MAY_PATCH:
+        pytest.skip("SHMLOADER_PATCH=0")
 
 
 @pytest.fixture(autouse=True)
