@@ -21,7 +21,7 @@ from bench.compare import OURS, Compare
 from bench.report import Report
 from bench.test_never_waiting import epoch, photos, sleeping  # noqa: F401
 from bench.workloads import WORKLOADS
-from shmloader._loader.meter import Meter
+from shmloader._stats import Meter
 from support import accelerator
 from support.datasets import Computed
 

@@ -10,9 +10,9 @@ if _torch.__version__ < "2.6.0.dev0":
         f"shmloader needs torch 2.6 or later, and this is {_torch.__version__}. Upgrade torch."
     )
 
-from ._aliases import publish as _publish
+from . import _migration
+from ._check import check
 from ._datasets import CachedDataset, SharedList
-from ._diagnostics import check
 from ._fetch import get_batch_info, numpy_collate
 from ._integrations import install, stats, to_tf_dataset, uninstall
 from ._loader import DataLoader
@@ -34,4 +34,4 @@ __all__ = [
     "uninstall",
 ]
 
-_publish(globals()[name] for name in __all__)
+_migration.keep_first_module_names()

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from shmloader._base import fields
-from shmloader._diagnostics import dry_run
+from shmloader._check import dry_run
 from shmloader._loader import next_epoch
 from shmloader._resume import StatefulDataLoader
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 
+from shmloader._stats import BadSample, Meter
 from shmloader._transport import EMPTY, ERROR, Answer
 
 from .epoch_plan import EpochPlan
-from .meter import BadSample, Meter
 
 
 def admit(answer: Answer, plan: EpochPlan, meter: Meter) -> None:

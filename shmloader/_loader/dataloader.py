@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from shmloader._base import require_int, torch_private
+from shmloader._migration import upgrade_loader
 
 from . import epoch_plan, iterator_choice, options, stats
 from .epoch_plan import Planning
@@ -123,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
     # Libraries rebuild a loader from its `vars`, which keep what the user gave.
     @property
     def persistent_workers(self) -> bool:
-        return bool(self.prefetch_next_epoch) or options.asked_to_persist(self)
+        return bool(vars(self).get("prefetch_next_epoch")) or options.asked_to_persist(self)
 
     @persistent_workers.setter
     def persistent_workers(self, value: bool) -> None:
@@ -161,6 +162,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         """Stops the workers and frees the rings. Batches stay valid, and iterating restarts."""
         resources_of(self).close()
         self._iterator = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade_loader(state))
 
     def __enter__(self: _Loader) -> _Loader:
         return self

@@ -10,6 +10,7 @@ import weakref
 from time import perf_counter
 
 from shmloader._base import fields, native
+from shmloader._stats import Meter
 from shmloader._transport import (
     CANCEL,
     EMPTY,
@@ -26,7 +27,6 @@ from . import bad_samples, death_cures
 from .epoch_plan import EpochPlan
 from .feeder import Feeder
 from .head_start import Guesser, HeadStart
-from .meter import Meter
 from .pool_interface import Pool, Settings
 from .receiver import POLL_S, AnswerSource, BackgroundReceiver
 from .scaler import Scaler

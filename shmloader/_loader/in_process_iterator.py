@@ -14,17 +14,17 @@ from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, machine, native, torch_private
 from shmloader._fetch import BatchRunner, CallerHost, NestedHost
+from shmloader._stats import CPU_READING_EVERY_S
 from shmloader._transport import BATCH, END, ERROR, Answer, Clocks
 
 from . import bad_samples
 from .epoch_plan import EpochPlan, plan_epoch
-from .facts import Setup
 from .iterator_base import LoaderIterator, raise_error, warn_of_stop_iteration
-from .meter import CPU_READING_EVERY_S
 from .options import BadOption
 from .read_ahead import ReadAhead
 from .resources import resources_of
 from .stages import ToDevice
+from .stats import setup_of
 
 _LEAST_RECYCLED_BYTES = 1 << 20
 
@@ -46,7 +46,7 @@ class InProcessIterator(LoaderIterator):
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         if resources_of(loader).tuner:  # With workers, the sampler draws its seed by now.
             plan.tasks = itertools.chain([*itertools.islice(plan.tasks, 1)], plan.tasks)
-        owned, setup = resources_of(loader), Setup.of(loader, plan.options, has_workers=False)
+        owned, setup = resources_of(loader), setup_of(loader, plan.options, workers=0)
         self._meter = owned.meter = owned.meter.following(plan.epoch, 1, setup)
         self._cpu_due_at = 0.0
         if loader.num_workers and multiprocessing.current_process().daemon:

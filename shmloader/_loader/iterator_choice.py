@@ -11,10 +11,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, torch_private
+from shmloader._stats import Meter
 
 from .epoch_plan import Planning, plan_epoch
 from .in_process_iterator import InProcessIterator
-from .meter import Meter
 from .options import Options
 from .resources import resources_of
 

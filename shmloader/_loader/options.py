@@ -69,10 +69,9 @@ def asked_to_persist(loader: DataLoader[Any]) -> bool:
 class HasOptions:
     """Marks our loaders. Under `install()`, another's attributes are not our options."""
 
-    # For loaders that were pickled before these existed.
-    fetch_concurrency: int | None = None
-    max_bad_samples: int = 0
-    prefetch_next_epoch: bool = False
+    fetch_concurrency: int | None
+    max_bad_samples: int
+    prefetch_next_epoch: bool
     device: Any = None
     # A subclass may have a `device` of its own, which is not the option.
     _has_device = False

@@ -22,7 +22,6 @@ from shmloader._transport import BATCH, WorkerDiedError
 
 from .dispatcher import Dispatcher
 from .epoch_plan import EpochPlan, plan_epoch
-from .facts import Setup
 from .in_process_iterator import InProcessIterator
 from .iterator_base import LoaderIterator, raise_error
 from .lifetime import CLOSED, INTERRUPTED, Lifetime
@@ -31,6 +30,7 @@ from .options import Options, asked_to_persist
 from .pool_interface import Settings
 from .resources import resources_of
 from .stages import Pin, ToDevice
+from .stats import setup_of
 
 _MEASURE_EVERY_S = 1.0
 
@@ -132,7 +132,7 @@ class PoolIterator(LoaderIterator):
         self._draw_again(loader, plan.seed)
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         owned, self._plan = resources_of(loader), plan
-        setup = Setup.of(loader, plan.options, has_workers=True)
+        setup = setup_of(loader, plan.options, int(loader.num_workers))
         self._meter = owned.meter = owned.meter.following(plan.epoch, len(self._workers), setup)
         self._meter.began_at = self._asked_at
         if self._guesser:

@@ -76,7 +76,9 @@ def _stand_in(loader: Any, shadows: Shadows) -> Any:
         shadows.share(loader.dataset)  # It could only be copied whole.
     for sampler in reversed(sampler_chain(loader)):
         shadows.of(sampler, whole=True)
-    twin: Any = object.__new__(next(c for c in type(loader).__mro__ if c.__module__ == "shmloader"))
+    twin: Any = object.__new__(
+        next(c for c in type(loader).__mro__ if c.__module__.startswith("shmloader."))
+    )
     vars(twin).update(
         state,
         **{name: shadows.of(state[name]) for name in _CHANGED_BY_AN_EPOCH if name in state},

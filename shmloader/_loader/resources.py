@@ -11,10 +11,10 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from shmloader._stats import Meter
 from shmloader._transport import RingStore
 
 from .hangs import HangWatch
-from .meter import Meter
 from .options import AutomaticCount, HasOptions
 from .tuner import Tuner
 
@@ -27,8 +27,9 @@ class EpochCounter:
 
 
 class Resources:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, loader: Any) -> None:
+        self.name = f"{type(loader).__name__} of {type(loader.dataset).__name__}"
+        self.loader = weakref.ref(loader)
         self.pid = os.getpid()
         self.rings = RingStore()
         self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -76,9 +77,7 @@ def resources_of(loader: Any) -> Resources:
     if owned is None or owned.pid != os.getpid():
         if owned is None:
             weakref.finalize(loader, _forget, key).atexit = False
-        owned = _by_loader[key] = Resources(
-            f"{type(loader).__name__} of {type(loader.dataset).__name__}"
-        )
+        owned = _by_loader[key] = Resources(loader)
         for observer in observers:
             observer(owned)
     return owned

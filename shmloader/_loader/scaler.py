@@ -7,8 +7,9 @@ from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Protocol
 
+from shmloader._stats import Meter
+
 from .feeder import Feeder
-from .meter import Meter
 from .pool_interface import Pool
 from .tuner import Counters, Tuner
 

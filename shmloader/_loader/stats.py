@@ -1,173 +1,57 @@
-"""Turns a loader's counters into a snapshot, a table and a verdict."""
+"""Tells the statistics what they need to know of a loader."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from shmloader._base import fields
+from shmloader._fetch import dataset_state
+from shmloader._stats import Setup, Stats, take_snapshot
 
-from .facts import Facts
-from .measurement import measured_facts
-from .meter import BadSample, CacheStats
+from .options import AutomaticCount, HasOptions, Options
 from .resources import Resources, resources_of
-from .trace import BatchTimes, chrome_trace
-from .verdict import verdict
+
+__all__ = ["Stats", "setup_of", "snapshot", "stats_of"]
 
 
-@dataclass(frozen=True)
-class WorkerStats:
-    """One worker's share of an epoch. With `num_workers=0`, the caller's own."""
-
-    pid: int | None
-    batches: int
-    fetch_s: float
-    collate_s: float
-    handoff_s: float
-    idle_s: float
-    private_bytes: int | None
-
-
-@dataclass(frozen=True)
-class SlowBatch:
-    batch_index: int
-    worker: int
-    seconds: float
-    indices: Any
-    """What the sampler gave; None for an iterable dataset."""
-
-
-@dataclass(frozen=True)
-class Stats:
-    """The current or last epoch of a loader."""
-
-    epoch: int
-    batches: int
-    bytes: int
-    first_batch_s: float
-    elapsed_s: float
-    """From the first batch to the latest."""
-    wait_s: float
-    """How much of `elapsed_s` the loop spent in `next()`."""
-    workers: tuple[WorkerStats, ...]
-    slowest: tuple[SlowBatch, ...]
-    ring_bytes: int
-    held_bytes: int
-    """The part of `ring_bytes` that is in batches which are still referenced."""
-    restarts: int
-    bad_samples: tuple[BadSample, ...] = ()
-    cache: CacheStats | None = None
-    auto_workers: str | None = None
-    """With `num_workers="auto"`: the count that it has chosen, and why."""
-    batches_begun_early: int = 0
-    """With `prefetch_next_epoch`: how many were begun in the epoch before."""
-
-    # Each snapshot has its own. They are no fields, so that `asdict` and `repr` leave them out.
-    _facts: ClassVar[Facts | None] = None
-    _recent: ClassVar[tuple[BatchTimes, ...]] = ()
-
-    @property
-    def verdict(self) -> str:
-        """What limits the speed, the setting to change, and the gain to expect."""
-        if self._facts is None:
-            return "This snapshot lacks the counters for a verdict. Take a new one."
-        return verdict(self._facts)
-
-    def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the last 1,000 batches as Chrome trace JSON, which Perfetto opens."""
-        Path(path).write_text(json.dumps(chrome_trace(self._recent)))
-
-    def __str__(self) -> str:
-        lines = [
-            f"Epoch {self.epoch}: {self.batches} batches, {fields.size(self.bytes)}, "
-            f"{self.restarts} restarts. First batch after {self.first_batch_s:.2f} s; then the "
-            f"loop waited {self.wait_s:.2f} s of {self.elapsed_s:.2f} s.",
-            f"Rings: {fields.size(self.ring_bytes)}, of which kept batches hold "
-            f"{fields.size(self.held_bytes)}.",
-            "worker  batches   fetch s  collate s  hand-off s    idle s  private memory",
-        ]
-        for worker_id, worker in enumerate(self.workers):
-            private = "-" if worker.private_bytes is None else fields.size(worker.private_bytes)
-            lines.append(
-                f"{worker_id:6} {worker.batches:8} {worker.fetch_s:9.2f} {worker.collate_s:10.2f} "
-                f"{worker.handoff_s:11.2f} {worker.idle_s:9.2f} {private:>15}"
-            )
-        for slow in self.slowest[:3]:
-            indices = "" if slow.indices is None else f", indices {fields.short(slow.indices)}"
-            lines.append(
-                f"Slow: batch {slow.batch_index} took {slow.seconds * 1000:.1f} ms in worker "
-                f"{slow.worker}{indices}"
-            )
-        if self.auto_workers:
-            lines.append(f'num_workers="auto" chose {self.auto_workers}.')
-        if self.batches_begun_early:
-            lines.append(f"{self.batches_begun_early} batches were begun in the epoch before.")
-        if cache := self.cache:
-            lines.append(
-                f"Cache: {cache.hit_rate:.0%} of {cache.hits + cache.misses} reads were hits. It "
-                f"holds {cache.samples} samples in {fields.size(cache.bytes)}."
-            )
-        if bad := self.bad_samples:
-            lines.append(f"Left out: {len(bad)} bad samples. The first is {bad[0]}")
-        return "\n".join([*lines, f"Verdict: {self.verdict}"])
+def setup_of(loader: DataLoader[Any], options: Options, workers: int) -> Setup:
+    is_iterable = isinstance(loader.dataset, IterableDataset)
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    saves_dataset = all(map(dataset_state.is_stateful, (loader, loader.dataset)))
+    return Setup(
+        workers=workers,
+        batch_size=size if isinstance(size, int) else 1,
+        prefetch_factor=loader.prefetch_factor or 2,
+        fetch_concurrency=options.fetch_concurrency or 0,
+        is_ours=isinstance(loader, HasOptions),
+        is_automatic=type(loader.num_workers) is AutomaticCount,
+        is_iterable=is_iterable,
+        may_load_ahead=not (is_iterable or saves_dataset),
+        persists=bool(loader.persistent_workers),
+        prefetches_next_epoch=bool(options.prefetch_next_epoch),
+        in_order=bool(loader.in_order),
+    )
 
 
 def stats_of(loader: DataLoader[Any]) -> Stats:
-    owned, length = resources_of(loader), 0
-    if owned.meter.first and not owned.meter.is_complete:
+    return snapshot(resources_of(loader))
+
+
+def snapshot(owned: Resources) -> Stats:
+    """It works after the loader is gone, too."""
+    meter, tuner, loader, length = owned.meter, owned.tuner, owned.loader(), 0
+    if loader is not None and meter.first and not meter.is_complete:
         with contextlib.suppress(TypeError, NotImplementedError):
             length = len(loader)
-    return snapshot(owned, length)
-
-
-def snapshot(owned: Resources, length: int = 0) -> Stats:
-    """`length` is the number of batches that an unfinished epoch will have."""
-    meter = owned.meter
-    if refresh := meter.refresh and meter.refresh():
-        refresh()
-    lanes = zip(meter.pids, meter.batches, meter.times, meter.private_bytes, strict=True)
-    ring_bytes, held_bytes = owned.rings.usage()
-    stats = Stats(
-        epoch=meter.epoch,
-        batches=sum(meter.batches),
-        bytes=meter.nbytes,
-        first_batch_s=meter.first_at - meter.began_at,
-        elapsed_s=meter.last_at - meter.first_at,
-        wait_s=meter.wait_s,
-        workers=tuple(
-            WorkerStats(pid, n, t.fetch_s, t.collate_s, t.handoff_s, t.idle_s, uss)
-            for pid, n, t, uss in lanes
-        ),
-        slowest=tuple(
-            SlowBatch(batch_index, worker, seconds, _indices(task))
-            for seconds, batch_index, worker, task in sorted(meter.slowest, reverse=True)
-        ),
-        ring_bytes=ring_bytes,
-        held_bytes=held_bytes,
-        restarts=meter.restarts,
-        bad_samples=tuple(meter.bad_samples),
-        cache=meter.cache(),
-        auto_workers=owned.tuner.summary() if owned.tuner else None,
-        batches_begun_early=meter.batches_begun_early,
+    if tuner and meter.setup.workers:
+        meter.setup = replace(meter.setup, workers=tuner.choice.workers)
+    return take_snapshot(
+        meter,
+        *owned.rings.usage(),
+        length=length,
+        dataset=None if loader is None else loader.dataset,
+        auto_workers=tuner.summary() if tuner else None,
     )
-    recent = tuple(map(BatchTimes._make, meter.recent.copy()))
-    setup = replace(meter.setup, has_cache=stats.cache is not None)
-    if owned.tuner and setup.workers:
-        setup = replace(setup, workers=owned.tuner.choice.workers)
-    facts = Facts(setup, stats.batches)
-    if stats.batches > 1:
-        facts = measured_facts(replace(facts, batches=max(stats.batches, length)), meter, recent)
-    vars(stats).update(_facts=facts, _recent=recent)
-    return stats
-
-
-def _indices(read: Callable[[], Any] | None) -> Any:
-    with contextlib.suppress(Exception):
-        return read and read()

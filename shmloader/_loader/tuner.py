@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from shmloader._base import machine
 from shmloader._fetch import dataset_state, runs_no_user_code
+from shmloader._stats import Meter
 
-from .meter import Meter
 from .options import AutomaticCount, Options
 from .worker_policy import Choice, Limits, Reading, choose
 

@@ -11,8 +11,8 @@ from shmloader import DataLoader, WorkerDiedError
 from shmloader._base import native
 from shmloader._loader.dispatcher import Dispatcher
 from shmloader._loader.epoch_plan import EpochPlan
-from shmloader._loader.meter import Meter
 from shmloader._loader.pool_interface import Settings
+from shmloader._stats import Meter
 from shmloader._transport import BATCH, Answer, Clocks
 
 

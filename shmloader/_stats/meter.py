@@ -43,6 +43,7 @@ class CacheStats:
     misses: int
     samples: int
     bytes: int
+    is_full: bool
 
     @property
     def hit_rate(self) -> float:
@@ -71,6 +72,7 @@ class Meter:
         self.is_complete = False
         self.complete_before = 0  # How many earlier epochs ran to their end.
         self.batches_begun_early = 0
+        self.no_head_start: str | None = None
         self.restarts = 0
         self.batches = [0] * lanes
         self.times: list[Clocks] = [Clocks()] * lanes
@@ -92,7 +94,8 @@ class Meter:
         self._cache_at_start = self._read_caches()
 
     def _read_caches(self) -> list[int]:
-        return [sum(counts) for counts in zip(*(s.counts() for s in self._stores), strict=True)]
+        rows = [(*store.counts(), store.is_full()) for store in self._stores]
+        return [sum(column) for column in zip(*rows, strict=True)]
 
     def finish(self) -> None:
         """Another loader may go on to read the same caches."""
@@ -101,10 +104,9 @@ class Meter:
     def cache(self) -> CacheStats | None:
         if not self._cache_at_start:
             return None
-        hits, misses, samples, size = self._read_caches() or self._cache_at_end
-        return CacheStats(
-            hits - self._cache_at_start[0], misses - self._cache_at_start[1], samples, size
-        )
+        hits, misses, samples, size, full = self._read_caches() or self._cache_at_end
+        hits, misses = hits - self._cache_at_start[0], misses - self._cache_at_start[1]
+        return CacheStats(hits, misses, samples, size, is_full=full > 0)
 
     def following(self, epoch: int, lanes: int, setup: Setup) -> Meter:
         """The next epoch's. It starts with this one's memory readings and recent batches."""

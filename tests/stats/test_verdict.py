@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shmloader._loader.facts import Facts, Setup
-from shmloader._loader.verdict import verdict
+from shmloader._stats.facts import Facts, Setup
+from shmloader._stats.verdict import verdict
 from support.depth import examples
 
 SETUP = {field.name for field in dataclasses.fields(Setup)}

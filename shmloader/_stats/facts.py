@@ -3,13 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
-
-from torch.utils.data import DataLoader, IterableDataset
-
-from shmloader._fetch import dataset_state
-
-from .options import AutomaticCount, HasOptions, Options
 
 
 @dataclass(frozen=True)
@@ -26,25 +19,6 @@ class Setup:
     prefetches_next_epoch: bool = False
     in_order: bool = True
     has_cache: bool = False
-
-    @classmethod
-    def of(cls, loader: DataLoader[Any], options: Options, has_workers: bool) -> Setup:
-        is_iterable = isinstance(loader.dataset, IterableDataset)
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        saves_dataset = all(map(dataset_state.is_stateful, (loader, loader.dataset)))
-        return cls(
-            workers=int(loader.num_workers) * has_workers,
-            batch_size=size if isinstance(size, int) else 1,
-            prefetch_factor=loader.prefetch_factor or 2,
-            fetch_concurrency=options.fetch_concurrency or 0,
-            is_ours=isinstance(loader, HasOptions),
-            is_automatic=type(loader.num_workers) is AutomaticCount,
-            is_iterable=is_iterable,
-            may_load_ahead=not (is_iterable or saves_dataset),
-            persists=bool(loader.persistent_workers),
-            prefetches_next_epoch=bool(options.prefetch_next_epoch),
-            in_order=bool(loader.in_order),
-        )
 
 
 @dataclass(frozen=True)
