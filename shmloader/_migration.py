@@ -12,8 +12,9 @@ _LATER_OPTIONS = {"fetch_concurrency": None, "max_bad_samples": 0, "prefetch_nex
 
 
 def keep_first_module_names() -> None:
-    """A loader that the first release pickled names its `numpy_collate` by this module."""
+    """Pickles of the first release name a loader's collate and a SharedList's helper by these."""
     sys.modules["shmloader._numpy_collate"] = sys.modules["shmloader"]
+    sys.modules["shmloader._shared_list"] = sys.modules["shmloader._datasets.shared_list"]
 
 
 def upgrade_loader(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,8 @@ def test_a_death_is_seen_though_a_grandchild_holds_the_descriptors():
         with pytest.raises(WorkerDiedError):
             list(DataLoader(Computed(1, load), num_workers=1, timeout=20))
     finally:
-        os.kill(grandchild.value, signal.SIGKILL)
+        if grandchild.value:  # To os.kill, 0 is the whole group.
+            os.kill(grandchild.value, signal.SIGKILL)
 
 
 @pytest.mark.parametrize("delay_ms", range(0, 40, 5))
