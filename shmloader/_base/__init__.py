@@ -2,6 +2,7 @@
 
 from . import cgroups, fields, machine, object_graph, rng, seeding, torch_private
 from .arguments import require_callable, require_int
+from .digests import Incomparable, digest
 from .extension import AVAILABLE, HANDOFF, native
 from .fingerprint import Fingerprint
 from .patches import MAY_PATCH
@@ -12,8 +13,10 @@ __all__ = [
     "HANDOFF",
     "MAY_PATCH",
     "Fingerprint",
+    "Incomparable",
     "Shadows",
     "cgroups",
+    "digest",
     "fields",
     "machine",
     "native",

@@ -131,6 +131,32 @@ def is_users(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] not in _NOT_THE_USERS
 
 
+def is_own(definition: Any) -> bool:
+    """Whether a class, function or module is the program's, and no part of an installed library."""
+    if type(definition) is types.FunctionType:  # A decorator may have changed its __module__.
+        module = definition.__globals__
+    elif isinstance(definition, types.ModuleType):
+        module = vars(definition)
+    else:
+        module = getattr(sys.modules.get(str(definition.__module__)), "__dict__", {})
+    package = str(module.get("__name__")).partition(".")[0]
+    return package not in _NOT_THE_USERS and "-packages" not in str(module.get("__file__"))
+
+
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """Those that its code names. Of a module of the program's, the attributes that it names."""
+    names = list(dict.fromkeys(names_in(function.__code__)))
+    found, modules = {}, [("", function.__globals__)]
+    for prefix, module in modules:
+        for name in filter(module.__contains__, names):
+            value = module[name]
+            if not (isinstance(value, types.ModuleType) and is_own(value)):
+                found[prefix + name] = value
+            elif all(vars(value) is not seen for _, seen in modules):
+                modules.append((f"{prefix}{name}.", vars(value)))
+    return found
+
+
 def names_in(code: types.CodeType) -> Iterator[str]:
     """With those of its comprehensions and inner functions."""
     yield from code.co_names
