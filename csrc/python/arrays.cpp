@@ -4,7 +4,7 @@
 #define NPY_TARGET_VERSION NPY_1_22_API_VERSION
 #include <numpy/arrayobject.h>
 
-#include "python/leaf_memory.h"
+#include "cpython/leaf_memory.h"
 
 #if NPY_ABI_VERSION < 0x02000000
 #define PyDataType_METADATA(dtype) ((dtype)->metadata)

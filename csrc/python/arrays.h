@@ -1,7 +1,7 @@
 // NumPy arrays to leaves and back, and NumPy's allocator.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 // Python.h comes first.
 #include "memory/lease.h"
 #include "wire/layout.h"

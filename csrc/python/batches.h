@@ -1,7 +1,7 @@
 // Two ways to make a batch as torch's default collation would.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 
 namespace shmloader {
 

@@ -1,10 +1,10 @@
 // shmloader._C. shmloader/_base/extension_api.pyi documents what it offers.
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 // Python.h comes first.
+#include "cpython/leaf_memory.h"
 #include "memory/headroom.h"
 #include "python/arrays.h"
 #include "python/batches.h"
-#include "python/leaf_memory.h"
 #include "python/objects.h"
 #include "python/ports.h"
 #include "torch/allocator.h"

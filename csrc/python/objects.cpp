@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "cpython/leaf_memory.h"
 #include "memory/copy.h"
 #include "python/arrays.h"
-#include "python/leaf_memory.h"
 #include "torch/tensors.h"
 
 namespace shmloader::objects {

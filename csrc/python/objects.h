@@ -1,7 +1,7 @@
 // Between Python objects and leaves of every kind: collect, pack and rebuild.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 // Python.h comes first.
 #include <string>
 

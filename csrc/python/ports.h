@@ -2,7 +2,7 @@
 // shmloader/_base/extension_api.pyi documents their methods.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 
 namespace shmloader {
 

@@ -1,7 +1,7 @@
 // Makes all the stacked leaves of one batch together, for collate.cpp and gather.cpp.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 // Python.h comes first.
 #include <deque>
 #include <optional>

@@ -1,6 +1,6 @@
 #include "python/ports.h"
 // Python.h comes first.
-#include "python/leaf_memory.h"
+#include "cpython/leaf_memory.h"
 #include "python/objects.h"
 #include "worker/cpu_clock.h"
 #include "worker/lifeline.h"

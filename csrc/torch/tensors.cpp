@@ -1,6 +1,6 @@
 #include "torch/tensors.h"
 
-#include "python/leaf_memory.h"
+#include "cpython/leaf_memory.h"
 #include "torch/c_api.h"
 #include "torch/handoff.h"
 

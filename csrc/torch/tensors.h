@@ -1,7 +1,7 @@
 // The torch extension proper: tensors to leaves and back, by one of the routes in handoff.h.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 // Python.h comes first.
 #include <functional>
 #include <memory>

@@ -1,7 +1,7 @@
 // A lease as a Python object.
 #pragma once
 
-#include "python/pyapi.h"
+#include "cpython/pyapi.h"
 // Python.h comes first.
 #include <memory>
 

@@ -1,4 +1,4 @@
-#include "python/leaf_memory.h"
+#include "cpython/leaf_memory.h"
 
 namespace shmloader {
 namespace {
