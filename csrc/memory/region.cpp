@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -80,6 +81,18 @@ Fd open_unlinked_shm() {
       throw_errno("shmloader needs memfd_create or a writable /dev/shm, and has neither");
     }
   }
+}
+
+// tmpfs gives ENOSPC when it is full, and also when strict overcommit refuses the pages. The one
+// behind memfd_create has no size, so it is never full. It keeps errno.
+[[maybe_unused]] bool file_system_has_room(int fd, uint64_t size) {
+  const int saved_errno = errno;
+  struct statvfs system = {};
+  const bool is_known = fstatvfs(fd, &system) == 0;
+  errno = saved_errno;
+  // Another worker may have freed pages since the call that failed, so only plenty counts.
+  return is_known &&
+         (system.f_blocks == 0 || system.f_bavail * system.f_frsize >= size + 1024 * kMiB);
 }
 
 // Only a hint: some kernels answer that they have done it, and do nothing.
@@ -164,6 +177,8 @@ bool SharedFile::try_commit([[maybe_unused]] Span span) const {
     const uint64_t size = std::min(kStep, span.end() - at);
     if (fallocate(fd(), 0, static_cast<off_t>(at), static_cast<off_t>(size)) == 0) {
       at += size;
+    } else if (errno == ENOSPC && file_system_has_room(fd(), size)) {
+      throw Shortage(span.size, "the system's commit limit is reached (vm.overcommit_memory=2)");
     } else if (errno == ENOSPC || errno == EFBIG || errno == EDQUOT) {
       return false;
     } else if (errno == ENOMEM) {

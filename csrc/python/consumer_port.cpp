@@ -24,6 +24,8 @@ struct RingHandle {
         Py_BuildValue("LL", static_cast<long long>(spare), static_cast<long long>(batches)));
   }
 
+  py::Ref link_size(PyObject*) { return py::Ref(PyLong_FromUnsignedLongLong(link_bytes)); }
+
   py::Ref shrink(PyObject*) {
     py::without_gil([&] { ring->shrink(); });
     if (const std::shared_ptr<Link> link = writer.lock()) link->request_trim();
@@ -42,6 +44,7 @@ struct RingHandle {
 
   std::shared_ptr<RingReader> ring;
   std::weak_ptr<Link> writer;
+  uint64_t link_bytes = 0;
 };
 
 struct TallyHandle {
@@ -97,6 +100,7 @@ class ConsumerPort {
     link_ = std::make_shared<Link>(Side::kConsumer, file_, std::move(own_bell));
     attachment_ = ring_->attach(depth, py::Class<TallyHandle>::of(tally).tally);
     py::Class<RingHandle>::of(ring).writer = link_;
+    py::Class<RingHandle>::of(ring).link_bytes = file_.size();
   }
 
   // A copy, because another thread may close the port while this one has no GIL.
@@ -221,6 +225,7 @@ void add_consumer_classes(PyObject* module) {
   using Handle = py::Class<RingHandle>;
   static PyMethodDef ring_methods[] = {Handle::method<&RingHandle::fileno>("fileno"),
                                        Handle::method<&RingHandle::usage>("usage"),
+                                       Handle::method<&RingHandle::link_size>("link_bytes"),
                                        Handle::method<&RingHandle::shrink>("shrink"),
                                        Handle::method<&RingHandle::begin_epoch>("begin_epoch"),
                                        Handle::method<&RingHandle::close>("close"),

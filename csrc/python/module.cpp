@@ -1,6 +1,8 @@
 // shmloader._C. shmloader/_base/extension_api.pyi documents what it offers.
 #include "cpython/pyapi.h"
 // Python.h comes first.
+#include <csignal>
+
 #include "cpython/leaf_memory.h"
 #include "memory/headroom.h"
 #include "python/arrays.h"
@@ -37,11 +39,34 @@ py::Ref watch_cgroups(PyObject* arguments) {
   for (Py_ssize_t i = 0; i < PyTuple_Size(arguments); ++i) {
     unsigned long long limit_bytes;
     const char *usage_file, *stat_file;
-    py::parse(PyTuple_GetItem(arguments, i), "Kss", &limit_bytes, &usage_file, &stat_file);
-    limits.push_back({limit_bytes, usage_file, stat_file});
+    int can_swap;
+    py::parse(PyTuple_GetItem(arguments, i), "Kyyp", &limit_bytes, &usage_file, &stat_file,
+              &can_swap);
+    limits.push_back({limit_bytes, usage_file, stat_file, can_swap != 0});
   }
   set_cgroup_limits(std::move(limits));
   return py::none();
+}
+
+py::Ref list_memory_rooms(PyObject*) {
+  py::Ref list(PyList_New(0));
+  for (const Room& room : memory_rooms()) {
+    const py::Ref pair(Py_BuildValue("KK", static_cast<unsigned long long>(room.free_bytes),
+                                     static_cast<unsigned long long>(room.total_bytes)));
+    py::check(PyList_Append(list.get(), pair.get()));
+  }
+  return list;
+}
+
+py::Ref set_python_handler(PyObject* arguments) {
+  PyObject *setter, *handler;
+  int number;
+  py::parse(arguments, "OiO", &setter, &number, &handler);
+  struct sigaction native = {};
+  sigaction(number, nullptr, &native);
+  py::Ref before(PyObject_CallFunction(setter, "iO", number, handler));
+  sigaction(number, &native, nullptr);
+  return before;
 }
 
 py::Ref create_file(PyObject* arguments) {
@@ -122,6 +147,8 @@ py::Ref create_module() {
                                     py::function<use_dlpack>("use_dlpack"),
                                     py::function<transport>("transport"),
                                     py::function<watch_cgroups>("watch_cgroups"),
+                                    py::function<list_memory_rooms>("memory_rooms"),
+                                    py::function<set_python_handler>("set_python_handler"),
                                     py::function<create_file>("create_file"),
                                     py::function<empty_bytes>("empty_bytes"),
                                     py::function<collate_samples>("collate"),

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import functools
+import os
+import re
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 _UNLIMITED = 1 << 60
 
 
+class MemoryLimit(NamedTuple):
+    """As `native.watch_cgroups` takes it."""
+
+    limit_bytes: int
+    usage_file: bytes
+    stat_file: bytes
+    can_swap: bool
+
+
 def _read(path: Path | str) -> str:
+    """Names of groups and mounts may hold any bytes."""
     try:
-        with open(path) as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
     except OSError:
         return ""
+
+
+def _lines(path: Path | str) -> list[str]:
+    return [line for line in _read(path).split("\n") if line]
 
 
 def _number(path: Path) -> int | None:
@@ -23,31 +40,35 @@ def _number(path: Path) -> int | None:
 
 def _folders(controller: str) -> tuple[Path, ...]:
     """Our cgroup for `controller`, then its ancestors."""
-    return _find_folders(controller, _read("/proc/self/cgroup"))
+    return _find_folders(controller, tuple(_lines("/proc/self/cgroup")))
 
 
 @functools.lru_cache(maxsize=8)
-def _find_folders(controller: str, membership: str) -> tuple[Path, ...]:
+def _find_folders(controller: str, membership: tuple[str, ...]) -> tuple[Path, ...]:
     groups = {}
-    for line in membership.splitlines():
+    for line in membership:
         _, controllers, group = line.split(":", 2)
-        groups.update(dict.fromkeys(controllers.split(","), PurePosixPath(group)))
+        groups.update(dict.fromkeys(controllers.split(","), group))
     version_1 = controller in groups
-    ours = groups.get(controller if version_1 else "")
-    for line in _read("/proc/self/mountinfo").splitlines() if ours else ():
+    if (group_name := groups.get(controller if version_1 else "")) is None:
+        return ()
+    ours = PurePosixPath(group_name)
+    for line in _lines("/proc/self/mountinfo"):
         mount, _, filesystem = line.partition(" - ")
-        kind, options = filesystem.split()[0], filesystem.split()[-1].split(",")
+        kind, options = filesystem.split(" ")[0], filesystem.split(" ")[-1].split(",")
         if (kind == "cgroup" and controller in options) if version_1 else kind == "cgroup2":
-            root, top = mount.split()[3:5]
-            below = (
-                ours.relative_to(root) if ours and ours.is_relative_to(root) else PurePosixPath()
-            )
+            root, top = map(_unescaped, mount.split(" ")[3:5])
+            below = ours.relative_to(root) if ours.is_relative_to(root) else PurePosixPath()
             return tuple(Path(top, part) for part in (below, *below.parents))
     return ()
 
 
-def memory_limits() -> list[tuple[int, str, str]]:
-    """The limit, usage file and statistics file of each cgroup that would kill rather than swap."""
+def _unescaped(path: str) -> str:
+    """mountinfo writes white space and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
+
+
+def memory_limits() -> list[MemoryLimit]:
     limits = []
     for folder in _folders("memory"):
         if limit := _number(folder / "memory.max"):
@@ -57,43 +78,23 @@ def memory_limits() -> list[tuple[int, str, str]]:
             no_swap = _number(folder / "memory.memsw.limit_in_bytes") == limit
         else:
             continue
-        if no_swap or not _has_swap():
-            limits.append((limit, str(folder / usage), str(folder / "memory.stat")))
+        files = bytes(folder / usage), bytes(folder / "memory.stat")
+        limits.append(MemoryLimit(limit, *files, can_swap=not no_swap and _has_swap()))
     return limits
 
 
-@functools.cache
 def _has_swap() -> bool:
-    import psutil  # It takes as long to import as the rest of the package.
-
-    return psutil.swap_memory().total > 0
+    return bool(re.search(r"^SwapTotal: +[1-9]", _read("/proc/meminfo"), re.MULTILINE))
 
 
 def memory_limit() -> int | None:
-    names = ("memory.max", "memory.limit_in_bytes")
-    found = (_number(folder / name) for folder in _folders("memory") for name in names)
-    return min(filter(None, found), default=None)
-
-
-def memory_room() -> list[tuple[int, int]]:
-    """For each limit: the bytes that are free or only cache files, and the limit."""
-    found = []
-    for folder in _folders("memory"):
-        if limit := _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes"):
-            used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes")
-            counts = dict(map(str.split, _read(folder / "memory.stat").splitlines()))
-            names = ("active_file", "inactive_file")
-            cache = sum(int(counts.get(f"total_{name}", counts.get(name, "0"))) for name in names)
-            found.append((limit - (used or 0) + cache, limit))
-    return found
+    return min((each.limit_bytes for each in memory_limits()), default=None)
 
 
 def oom_kills() -> int:
     """How many processes the out-of-memory killer has taken from our cgroup."""
     for folder in _folders("memory")[:1]:
-        for line in (_read(folder / "memory.events") or _read(folder / "memory.oom_control")).split(
-            "\n"
-        ):
+        for line in _lines(folder / "memory.events") or _lines(folder / "memory.oom_control"):
             if line.startswith("oom_kill "):
                 return int(line.split()[1])
     return 0

@@ -63,6 +63,8 @@ class Ring:
     def fileno(self) -> int: ...
     def usage(self) -> tuple[int, int]:
         """Bytes that have pages and are in no batch, and how many batches it has carried."""
+    def link_bytes(self) -> int:
+        """The size of its last worker's link, through which tasks and small leaves pass."""
     def shrink(self) -> None:
         """Gives those pages back. Its worker, if it has one, does that when it is next idle."""
     def begin_epoch(self) -> None: ...
@@ -134,7 +136,15 @@ def use_dlpack(
     """Each dtype comes with torch's number for it, its size, and its DLPack code or -1."""
 
 def transport() -> str: ...
-def watch_cgroups(*limit_usage_stat: tuple[int, str, str]) -> None: ...
+def watch_cgroups(*limits: tuple[int, bytes, bytes, bool]) -> None:
+    """Each is a `cgroups.MemoryLimit`."""
+
+def memory_rooms() -> list[tuple[int, int]]:
+    """The free and total bytes of the machine and of each watched cgroup, where they are known."""
+
+def set_python_handler(setter: Callable[[int, Any], Any], number: int, handler: Any, /) -> Any:
+    """Calls `setter`, which is `signal.signal`, and puts back the native handler."""
+
 def create_file(size: int, /) -> int:
     """The descriptor of new, committed, anonymous shared memory."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch.multiprocessing import reductions
+from torch.multiprocessing.spawn import _wrap as _spawn_target
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
@@ -191,8 +194,26 @@ def stocks_refusal(loader: DataLoader[Any]) -> str:
     return ""
 
 
-def pin(batch: Any, device_type: str | None) -> Any:
-    return pin_memory.pin_memory(batch, device_type)
+def pin(batch: Any) -> Any:
+    """As stock pins a batch, for the current accelerator."""
+    helper: Callable[..., Any] = pin_memory.pin_memory
+    if not _takes_device(helper):
+        return helper(batch)
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
+    return helper(batch, device=accelerator and accelerator.type)
+
+
+@functools.cache
+def _takes_device(function: Callable[..., Any]) -> bool:
+    """Builds of one version differ in this."""
+    return "device" in inspect.signature(function).parameters
+
+
+def is_spawned_rank() -> bool:
+    """Whether `torch.multiprocessing.spawn` or `start_processes` started this process."""
+    return getattr(multiprocessing.current_process(), "_target", None) is _spawn_target
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:

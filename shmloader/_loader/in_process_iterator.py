@@ -110,7 +110,7 @@ class InProcessIterator(LoaderIterator):
     def _pin_and_move(self, batch: Any) -> Any:
         started = perf_counter()
         if self._pin_memory:
-            batch = torch_private.pin(batch, self._pin_memory_device)
+            batch = torch_private.pin(batch)
         if self._to_device:
             batch = self._to_device.at_once(batch)
         self._meter.device_s += perf_counter() - started

@@ -94,7 +94,7 @@ class PoolIterator(LoaderIterator):
     def _stocks_pinning(self) -> Pin | None:
         if not self._pin_memory:
             return None
-        pin = functools.partial(torch_private.pin, device_type=self._pin_memory_device)
+        pin = torch_private.pin
         return Pin(pin, torch.accelerator.current_device_index())
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:

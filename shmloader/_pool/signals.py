@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
+from shmloader._base import native
+
 # Blocked from before a worker exists until it has its handlers.
 EARLY = (signal.SIGINT, signal.SIGTERM)
 # Shows a worker's stack while C code has the GIL. Nothing dies of it, and schedulers use SIGUSR1
@@ -53,11 +55,12 @@ def interrupt_deferred() -> Iterator[None]:
     if not callable(handler) or handler is _defer or not is_main:
         yield
         return
-    signal.signal(signal.SIGINT, _defer)
+    # A native handler, such as faulthandler's, stays in front of Python's.
+    native.set_python_handler(signal.signal, signal.SIGINT, _defer)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        native.set_python_handler(signal.signal, signal.SIGINT, handler)
         if _deferred:
             arguments = _deferred[0]
             _deferred.clear()

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shmloader._base import native, torch_private
+from shmloader._base import cgroups, native, torch_private
 from shmloader._transport import Descriptor, Job
 
 from . import open_files, signals
@@ -27,7 +27,7 @@ class Boot:
     worker_id: int
     base_seed: int
     consumer_pid: int
-    cgroup_limits: list[tuple[int, str, str]]
+    cgroup_limits: list[cgroups.MemoryLimit]
     files: list[open_files.OpenFile] | None  # Those that it inherits, if the consumer knows them.
     link: Descriptor
     ring: Descriptor

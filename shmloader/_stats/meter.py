@@ -164,7 +164,7 @@ class Meter:
     def read_memory_of(self, worker: int) -> None:
         import psutil  # It takes as long to import as the rest of the package.
 
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):  # There may be no /proc.
             if uss := psutil.Process(self.pids[worker]).memory_full_info().uss:
                 self.private_bytes[worker] = uss
 

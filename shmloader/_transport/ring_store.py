@@ -37,6 +37,7 @@ class RingStore:
         self._is_resting = False
         self._batches_seen = 0  # At the last review.
         self._last_spare_bytes: int | None = None  # At the end of its last epoch.
+        self._bytes_at_rest = 0  # The same for all of its memory. Zero during an epoch.
 
     def take(self, initial_bytes: int) -> native.Ring:
         for store in (self, *_latest_first()):
@@ -48,6 +49,8 @@ class RingStore:
         return ring
 
     def give_back(self, ring: native.Ring, reusable: bool) -> None:
+        if self._retired:  # `rest` will find no ring.
+            self._bytes_at_rest = self.usage()[0]
         size = self._lent.pop(ring)
         if reusable and not self._retired:
             self._idle[ring] = size
@@ -55,7 +58,7 @@ class RingStore:
             ring.close()
 
     def begin_epoch(self) -> None:
-        self._is_resting, self._batches_seen = False, -1
+        self._is_resting, self._batches_seen, self._bytes_at_rest = False, -1, 0
         self._review_others(self._last_spare_bytes)
 
     def rest(self, num_workers: int) -> None:
@@ -65,6 +68,7 @@ class RingStore:
         self._is_resting = len(self._lent) <= num_workers
         if self._idle or self._lent:
             self._last_spare_bytes = self._spare_bytes()
+            self._bytes_at_rest = self.usage()[0]
             self._review_others(self._last_spare_bytes)
 
     def _review_others(self, own_bytes: int | None) -> None:
@@ -96,9 +100,14 @@ class RingStore:
         return sum(ring.usage()[0] for ring in [*self._lent, *self._idle])
 
     def usage(self) -> tuple[int, int]:
-        """The bytes in this loader's rings and batches, and how many of those are in batches."""
+        """This loader's shared memory, and the part that is in batches.
+
+        Once an epoch is over, the first is what it ended with, though the rings may have gone to
+        another loader since.
+        """
         held = self.tally.bytes() if self.tally else 0
-        return self._spare_bytes() + held, held
+        links = sum(ring.link_bytes() for ring in [*self._lent, *self._idle])
+        return max(self._spare_bytes() + links + held, self._bytes_at_rest), held
 
     def retire(self) -> None:
         """No worker will start again, so no ring is worth keeping."""

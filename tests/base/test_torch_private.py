@@ -36,7 +36,13 @@ def test_the_base_iterator_has_the_attributes_that_its_docstring_names():
     assert len(names) > 10
     assert [name for name in names if not hasattr(iterator, name)] == []
     assert iterator._after_sharding(None) is not None
-    assert torch_private.pin("text", None) == "text"
+
+
+@pytest.mark.parametrize("helper", [lambda data: [data], lambda data, device: [data]])
+def test_pinning_follows_the_signature_of_torchs_helper(monkeypatch, helper):
+    assert torch_private.pin("text") == "text"
+    monkeypatch.setattr(torch.utils.data._utils.pin_memory, "pin_memory", helper)
+    assert torch_private.pin("text") == ["text"]
 
 
 def test_collation_and_reduction_names():

@@ -51,7 +51,7 @@ void loans_are_exclusive() {
       REQUIRE(data[0] == thread);
       loans::release(data);
       if (n % 50 == thread) Recycler::instance().clear();
-      if (n % 50 == thread) set_cgroup_limits({{UINT64_MAX / 4, "", ""}});
+      if (n % 50 == thread) set_cgroup_limits({{UINT64_MAX / 4, "", "", false}});
     }
   });
   worker_ring() = nullptr;

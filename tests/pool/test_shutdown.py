@@ -429,3 +429,13 @@ def test_a_handler_may_close_a_loader_that_another_thread_iterates(tmp_path):
         print(psutil.Process().children())
     """
     assert run(script(tmp_path, source)).stdout == "[]\n"
+
+
+def test_a_native_signal_handler_survives_an_epoch(tmp_path):
+    source = """
+        import faulthandler
+        faulthandler.register(signal.SIGINT, sys.stdout)
+        list(DataLoader(range(4), num_workers=1))
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert "most recent call first" in run(script(tmp_path, source)).stdout

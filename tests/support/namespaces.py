@@ -1,14 +1,23 @@
-"""The machine's /dev/shm is everyone's, so a test that lists or fills it mounts its own."""
+"""Mounts that only one command sees. The machine's own are everyone's, so no test touches them."""
 
 import subprocess
 
 import pytest
 
 
+def after_mounting(mounts, command):
+    """Runs the shell command `mounts`, and then `command`, in a mount namespace of their own."""
+    unshare = ["unshare", "--map-root-user", "--mount", "--propagation=private", "sh", "-c"]
+    if subprocess.run([*unshare, "mount -t tmpfs tmpfs /dev/shm"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    return [*unshare, f'{mounts} && exec "$0" "$@"', *command]
+
+
 def with_shm(command, options="defaults"):
     """Runs `command` with an empty /dev/shm of its own."""
-    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    mount.append(f'mount -t tmpfs -o {options} tmpfs /dev/shm && exec "$0" "$@"')
-    if subprocess.run([*mount, "true"], capture_output=True).returncode != 0:
-        pytest.skip("needs a mount namespace")
-    return [*mount, *command]
+    return after_mounting(f"mount -t tmpfs -o {options} tmpfs /dev/shm", command)
+
+
+def with_empty_proc(command):
+    """The command may fill it."""
+    return after_mounting("mount -t tmpfs tmpfs /proc", command)

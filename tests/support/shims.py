@@ -27,7 +27,13 @@ int fcntl(int fd, int command, ...) {
   if (command == F_OFD_SETLK) return %s;
   return syscall(SYS_fcntl, fd, command, argument);
 }"""
+_COMMIT_LIMIT = """
+int fallocate(int fd, int mode, off_t offset, off_t size) {
+  if (mode == 0 && size >= 1 << 20) return errno = ENOSPC, -1;
+  return syscall(SYS_fallocate, fd, mode, offset, size);
+}"""
 SHIMS = {
+    "the commit limit is reached": _COMMIT_LIMIT,
     "advice is ignored": "int madvise(void* at, size_t size, int advice) { return 0; }",
     "a remap fails": _FAILING_REMAP % "",
     "a remap fails after unmapping": _FAILING_REMAP % "munmap(at, size);",

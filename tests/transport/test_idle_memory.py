@@ -78,3 +78,16 @@ def test_large_tasks_count_towards_an_idle_loaders_memory():
     before = baseline(shared_file_bytes)
     assert [list(loader) for loader in loaders] == [[1 << 20] * 8] * 4
     assert shared_file_bytes() - before < 4 * (8 << 20)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("length", [1, LARGE])
+def test_stats_show_the_shared_memory_that_an_epoch_used(length, persistent):
+    dataset = Computed(16, lambda _: torch.ones(length))
+    first, second = (
+        DataLoader(dataset, 4, num_workers=2, persistent_workers=persistent) for _ in range(2)
+    )
+    assert sum(map(len, first)) == 16
+    used = first.stats().ring_bytes
+    assert sum(map(len, second)) == 16
+    assert first.stats().ring_bytes == used >= 2 * 4 * length * 4
