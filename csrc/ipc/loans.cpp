@@ -20,20 +20,24 @@ auto& lent = *new std::unordered_map<void*, LeaseRef>;
 auto& made = *new std::vector<std::string_view>;  // The large allocations of this batch, in order.
 auto& was_sent = *new std::vector<bool>;  // For each of those of the last batch that had any.
 
-LeaseRef borrow(size_t size) {
-  if (current->recycler) return current->recycler->allocate(size);
+bool is_likely_to_be_sent(size_t size) {
+  if (made.size() < was_sent.size()) return was_sent[made.size()];
   // A collate that has grown probably still makes its results last.
-  const bool will_be_sent =
-      made.size() < was_sent.size()
-          ? was_sent[made.size()]
-          : size <= kMostBytesOnTrust && (was_sent.empty() || was_sent.back());
-  return will_be_sent ? worker_ring()->allocate(size) : LeaseRef();
+  return size <= kMostBytesOnTrust && (was_sent.empty() || was_sent.back());
 }
 
-void* from_heap(size_t size, size_t alignment) {
-  if (alignment == 0) return std::malloc(size);
-  void* data;
-  return posix_memalign(&data, alignment, size) == 0 ? data : nullptr;
+void* borrow(size_t size) noexcept {
+  ForkLock lock;
+  try {
+    if (LeaseRef lease = is_likely_to_be_sent(size) ? worker_ring()->allocate(size) : LeaseRef()) {
+      LeaseRef& slot = lent[lease->data()];
+      slot = std::move(lease);
+      return slot->data();
+    }
+  } catch (const std::exception&) {
+    // malloc's pages are lazy, and packing reports the shortage if the leaf has to travel.
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -45,9 +49,7 @@ WorkerRing& worker_ring() {
 
 LeaseRef allocate_leaf(uint64_t size) {
   LeaseRef lease;
-  if (loans::are_recycled()) {
-    if (size >= Recycler::kLeastBytes) lease = current->recycler->allocate(size);
-  } else if (size >= small_leaf_limit() && worker_ring()) {
+  if (size >= small_leaf_limit() && worker_ring() && !loans::batch_stays_here()) {
     lease = worker_ring()->allocate(size);
   }
   return lease ? lease : lease_from_heap(size);
@@ -55,11 +57,9 @@ LeaseRef allocate_leaf(uint64_t size) {
 
 namespace loans {
 
-Scope::Scope(Recycler* lender) : recycler(lender), outer_(current) {
-  if (!recycler && !worker_ring()) throw std::logic_error("only a worker has a ring to lend");
-  if (recycler) {
-    recycler->begin_batch();
-  } else {
+Scope::Scope(bool will_be_sent) : is_sent(will_be_sent), outer_(current) {
+  if (is_sent) {
+    if (!worker_ring()) throw std::logic_error("only a worker has a ring to lend");
     ForkLock lock;
     made.reserve(kMostTracked);
   }
@@ -68,28 +68,14 @@ Scope::Scope(Recycler* lender) : recycler(lender), outer_(current) {
 
 Scope::~Scope() { current = outer_; }
 
-bool are_recycled() { return current != nullptr && current->recycler != nullptr; }
+bool batch_stays_here() { return current != nullptr && !current->is_sent; }
 
-void* allocate(size_t size, size_t alignment) noexcept {
-  if (size < small_leaf_limit() || current == nullptr || alignment > page_size() ||
-      (current->recycler && size < Recycler::kLeastBytes)) {
-    return from_heap(size, alignment);
-  }
+void* allocate(size_t size, void* (*from_heap)(size_t)) {
+  if (size < small_leaf_limit() || current == nullptr || !current->is_sent) return from_heap(size);
+  void* data = borrow(size);
+  if (data == nullptr) data = from_heap(size);
   ForkLock lock;
-  void* data = nullptr;
-  try {
-    if (LeaseRef lease = borrow(size)) {
-      LeaseRef& slot = lent[lease->data()];
-      slot.leak();  // If there is one, its memory was freed behind our back.
-      slot = std::move(lease);
-      data = slot->data();
-    }
-  } catch (const std::exception&) {
-    // malloc's pages are lazy, and packing reports the shortage if the leaf has to travel.
-  }
-  if (data == nullptr) data = from_heap(size, alignment);
-  if (!current->recycler && made.size() < made.capacity())
-    made.emplace_back(static_cast<char*>(data), size);
+  if (made.size() < made.capacity()) made.emplace_back(static_cast<char*>(data), size);
   return data;
 }
 
@@ -104,12 +90,12 @@ void* reallocate(void* data, size_t size) noexcept {
   return moved;
 }
 
-void release(void* data) noexcept {
+void release(void* data, void (*to_heap)(void*)) noexcept {
   if (data != nullptr && reinterpret_cast<uintptr_t>(data) % page_size() == 0) {
     ForkLock lock;
     if (lent.erase(data) != 0) return;
   }
-  std::free(data);
+  to_heap(data);
 }
 
 void note_sent(std::vector<std::string_view> leaves) {

@@ -1,12 +1,11 @@
-// Lends memory to the allocators of NumPy and torch while a batch is collated: a worker's ring, so
-// that the result needs no copy, or else a recycler's blocks, so that it needs no fresh pages.
+// Lends a worker's ring to the allocators of NumPy and torch while a batch is collated, so that the
+// result needs no copy.
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "ipc/ring_writer.h"
-#include "memory/recycler.h"
 
 namespace shmloader {
 
@@ -27,34 +26,35 @@ class WorkerRing {
 };
 WorkerRing& worker_ring();
 
-// Memory for a leaf that we fill ourselves. A large one comes from this thread's lender, or from
-// the ring if this is a worker.
+// Memory for a leaf that we fill ourselves. A large one comes from the ring if its batch will be
+// sent.
 LeaseRef allocate_leaf(uint64_t size);
 
 namespace loans {
 
-// While it lives, this thread's large allocations are lent: by `recycler`, or if that is null by
-// the worker's ring.
+// While it lives, this thread makes a batch: one that will be sent through the worker's ring, or
+// one for the process's own use. Only the first kind gets loans.
 class Scope {
  public:
-  explicit Scope(Recycler* recycler);
+  explicit Scope(bool will_be_sent);
   Scope(const Scope&) = delete;
   ~Scope();
 
-  Recycler* const recycler;
+  const bool is_sent;
 
  private:
   const Scope* const outer_;
 };
 
-// Whether this thread is in a scope that has a recycler.
-bool are_recycled();
+// Whether this thread is making a batch for the process's own use.
+bool batch_stays_here();
 
-// These stand in for the C library's. An alignment of 0 is malloc's. Memory from `allocate` must go
-// to one of the other two.
-void* allocate(size_t size, size_t alignment) noexcept;
+// These stand in for an allocator's own functions, which they call for what is not lent. Memory
+// from `allocate` must go to one of the other two.
+void* allocate(size_t size, void* (*from_heap)(size_t));
+// For memory whose heap is malloc's.
 void* reallocate(void* data, size_t size) noexcept;
-void release(void* data) noexcept;
+void release(void* data, void (*to_heap)(void*)) noexcept;
 
 // Gives the places of a batch's leaves, as it is sent. A collate tends to repeat itself, so the
 // ring lends to the next one only for the allocations that led to these. Its temporaries are

@@ -16,6 +16,7 @@ namespace {
 
 // Bytes in heap leases now, and at most since the last trim. Races only blur when we check or trim.
 std::atomic<uint64_t> heap_bytes{0}, heap_peak{0};
+std::atomic<bool> may_trim{false};
 
 // Lives at the start of its own allocation.
 class HeapLease final : public Lease {
@@ -32,7 +33,7 @@ class HeapLease final : public Lease {
     if (small && peak > 2 * left + 16 * kMiB) {
       heap_peak = left;
 #ifdef __GLIBC__
-      malloc_trim(0);
+      if (may_trim) malloc_trim(0);
 #endif
     }
   }
@@ -67,6 +68,8 @@ LeaseRef lease_from_heap(size_t size) {
       static_cast<char*>(block) + (round_up(start + sizeof(HeapLease), kAlignment) - start);
   return LeaseRef(new (block) HeapLease(data, size));
 }
+
+void let_leases_trim_heap() { may_trim = true; }
 
 LeaseRef lease_file(int fd) {
   struct Borrowed : SharedFile {

@@ -70,6 +70,8 @@ class LeaseRef {
 
 // Private, aligned memory. Throws Shortage.
 LeaseRef lease_from_heap(size_t size);
+// From now on, malloc is asked to give its free pages back once many small leases have ended.
+void let_leases_trim_heap();
 
 // All of the shared file `fd`, which the caller may then close.
 LeaseRef lease_file(int fd);

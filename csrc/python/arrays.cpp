@@ -20,11 +20,11 @@ PyArrayObject* as_array(PyObject* object) { return reinterpret_cast<PyArrayObjec
 PyDataMem_Handler lending_handler = {
     "shmloader",
     1,
-    {nullptr, [](void*, size_t size) { return loans::allocate(size, 0); },
+    {nullptr, [](void*, size_t size) { return loans::allocate(size, std::malloc); },
      // Zeroed arrays are often huge and barely touched, which calloc does for free.
      [](void*, size_t count, size_t item_size) { return std::calloc(count, item_size); },
      [](void*, void* data, size_t size) { return loans::reallocate(data, size); },
-     [](void*, void* data, size_t) { loans::release(data); }}};
+     [](void*, void* data, size_t) { loans::release(data, std::free); }}};
 
 }  // namespace
 
@@ -69,14 +69,17 @@ bool is_integer(PyObject* object) {
 }
 
 py::Ref make(const Leaf& leaf, LeaseRef lease) {
+  return make(leaf, memory_object(std::move(lease)));
+}
+
+py::Ref make(const Leaf& leaf, py::Ref owner) {
   // NumPy derives the strides, so that those of dimensions of size one are the usual ones too.
   const bool fortran = leaf.element_count() > 0 && !leaf.is_c_contiguous();
   py::Ref array(PyArray_New(&PyArray_Type, static_cast<int>(leaf.sizes.size()),
                             reinterpret_cast<const npy_intp*>(leaf.sizes.data()),
                             static_cast<int>(leaf.dtype), nullptr, leaf.data, 0,
                             fortran ? NPY_ARRAY_FARRAY : NPY_ARRAY_CARRAY, nullptr));
-  py::check(
-      PyArray_SetBaseObject(as_array(array.get()), memory_object(std::move(lease)).release()));
+  py::check(PyArray_SetBaseObject(as_array(array.get()), owner.release()));
   return array;
 }
 

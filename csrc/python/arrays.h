@@ -25,6 +25,8 @@ int64_t dtype_for_number(char kind);
 // Whether it is a NumPy scalar of a signed or unsigned integer type.
 bool is_integer(PyObject* object);
 py::Ref make(const Leaf& leaf, LeaseRef lease);
+// `owner` keeps `leaf.data` valid.
+py::Ref make(const Leaf& leaf, py::Ref owner);
 
 // Returns function(argument). While it runs, this thread's new arrays take their memory from
 // `loans`.

@@ -103,9 +103,9 @@ class Collation {
 
   // Describing a tensor costs more than torch takes to stack a small one.
   bool is_torchs_job(const Items& items) const {
-    if (as_arrays_ || !loans::are_recycled()) return false;
+    if (as_arrays_ || !loans::batch_stays_here()) return false;
     const uint64_t row_bytes = tensors::byte_count(items[0]);
-    return row_bytes < 16 << 10 || row_bytes * items.size() < Recycler::kLeastBytes;
+    return row_bytes < 16 << 10 || row_bytes * items.size() < Stacker::kLeastReusedBytes;
   }
 
   Stacker stacker_;

@@ -1,6 +1,7 @@
 // shmloader._C. shmloader/_base/extension_api.pyi documents what it offers.
 #include "cpython/pyapi.h"
 // Python.h comes first.
+#include <algorithm>
 #include <csignal>
 
 #include "cpython/leaf_memory.h"
@@ -9,8 +10,11 @@
 #include "python/batches.h"
 #include "python/objects.h"
 #include "python/ports.h"
+#include "python/stacker.h"
 #include "torch/allocator.h"
 #include "torch/tensors.h"
+#include "worker/lifeline.h"
+#include "worker/open_files.h"
 
 namespace shmloader {
 namespace {
@@ -97,41 +101,76 @@ py::Ref collate_samples(PyObject* arguments) {
   return collate(samples, as_arrays, fallback);
 }
 
-// Lends to what it calls: a worker's ring, or blocks that it recycles.
+std::atomic<bool> libraries_borrow{false};
+
+// Gives a batch in the making its memory: from a `SpareStorages`, or else from the worker's ring.
 struct Lender {
   explicit Lender(PyObject* arguments) {
-    int from_ring;
-    py::parse(arguments, "p", &from_ring);
-    if (!from_ring) recycler = &Recycler::instance();
+    PyObject* given;
+    py::parse(arguments, "O", &given);
+    if (given != Py_None) spare = py::Ref::borrow(given);
   }
-  ~Lender() { rest(nullptr); }
 
   py::Ref call(PyObject* arguments) {
     PyObject *function, *argument;
     py::parse(arguments, "OO", &function, &argument);
-    const loans::Scope scope(recycler);
-    return arrays::call_borrowing(function, argument);
+    const loans::Scope scope(spare.get() == nullptr);
+    const Scoped storages(Stacker::spare_storages, spare.get());
+    if (scope.is_sent && libraries_borrow) return arrays::call_borrowing(function, argument);
+    return py::Ref(PyObject_CallFunctionObjArgs(function, argument, nullptr));
   }
 
   py::Ref gather_rows(PyObject* arguments) {
     PyObject *dataset, *indices, *describe;
     int as_arrays;
     py::parse(arguments, "OOpO", &dataset, &indices, &as_arrays, &describe);
-    const loans::Scope scope(recycler);
+    const loans::Scope scope(spare.get() == nullptr);
+    const Scoped storages(Stacker::spare_storages, spare.get());
     return gather(dataset, indices, as_arrays, describe);
   }
 
   py::Ref rest(PyObject*) {
-    if (recycler) recycler->clear();
-    return py::none();
+    return spare.get() ? py::Ref(PyObject_CallMethod(spare.get(), "rest", nullptr)) : py::none();
   }
 
-  Recycler* recycler = nullptr;
+  py::Ref spare;
 };
 
-py::Ref let_torch_borrow(PyObject*) {
+py::Ref let_libraries_borrow(PyObject*) {
+  if (!worker_ring()) throw std::logic_error("only a worker has a ring to lend");
   tensors::let_allocator_borrow();
+  libraries_borrow = true;
   return py::none();
+}
+
+py::Ref tune_malloc(PyObject*) {
+  keep_freed_memory();
+  return py::none();
+}
+
+py::Ref let_leases_trim(PyObject*) {
+  let_leases_trim_heap();
+  return py::none();
+}
+
+py::Ref list_open_files(PyObject*) {
+  std::vector<OpenFile> files;
+  py::without_gil([&] { files = find_open_files(); });
+  return py::bytes({reinterpret_cast<const char*>(files.data()), files.size() * sizeof(OpenFile)});
+}
+
+py::Ref reopen(PyObject* found) {
+  const std::string_view bytes = py::view_of(found);
+  std::vector<OpenFile> files(bytes.size() / sizeof(OpenFile));
+  std::copy_n(bytes.data(), files.size() * sizeof(OpenFile), reinterpret_cast<char*>(files.data()));
+  const py::Ref inherited(PyDict_New());
+  for (const auto& [fd, kept] : reopen_files(files)) {
+    py::check(PyDict_SetItem(inherited.get(), py::Ref(PyLong_FromLong(fd)).get(),
+                             py::Ref(PyLong_FromLong(kept)).get()));
+  }
+  const bool any_locked =
+      std::any_of(files.begin(), files.end(), [](const OpenFile& file) { return file.is_locked; });
+  return py::Ref(PyTuple_Pack(2, inherited.get(), any_locked ? Py_True : Py_False));
 }
 
 py::Ref bind_codec(PyObject* arguments) {
@@ -152,7 +191,11 @@ py::Ref create_module() {
                                     py::function<create_file>("create_file"),
                                     py::function<empty_bytes>("empty_bytes"),
                                     py::function<collate_samples>("collate"),
-                                    py::function<let_torch_borrow>("let_torch_borrow"),
+                                    py::function<let_libraries_borrow>("let_libraries_borrow"),
+                                    py::function<tune_malloc>("tune_malloc"),
+                                    py::function<let_leases_trim>("let_leases_trim_heap"),
+                                    py::function<list_open_files>("find_open_files"),
+                                    py::function<reopen, METH_O>("reopen_files"),
                                     py::function<objects::count_bytes, METH_O>("count_bytes"),
                                     py::function<bind_codec>("bind_codec"),
                                     py::function<objects::pack_into_bytes, METH_O>("pack"),

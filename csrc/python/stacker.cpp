@@ -5,7 +5,6 @@
 #include "ipc/loans.h"
 #include "memory/copy.h"
 #include "python/arrays.h"
-#include "torch/allocator.h"
 
 namespace shmloader {
 namespace {
@@ -136,21 +135,40 @@ bool Stacker::can_read(const Leaf& row, const StridedCopy*& copy) {
 }
 
 void Stacker::add(Column column, PyObject* container, py::Ref key) {
-  entries_.push_back({std::move(column), py::Ref::borrow(container), std::move(key), {}});
+  entries_.push_back({std::move(column), py::Ref::borrow(container), std::move(key), {}, {}});
+}
+
+void Stacker::take_spare_storages() {
+  std::vector<Entry*> large;
+  for (Entry& entry : entries_) {
+    if (entry.column.stacked.byte_count() >= kLeastReusedBytes) large.push_back(&entry);
+  }
+  if (large.empty()) return;
+  Dims sizes;
+  for (Entry* entry : large)
+    sizes.push_back(static_cast<int64_t>(entry->column.stacked.byte_count()));
+  const py::Ref storages(
+      PyObject_CallMethod(spare_storages, "take", "(O)", tensors::tuple_of(sizes).get()));
+  Py_ssize_t i = 0;
+  for (Entry* entry : large) {
+    entry->storage = py::list_item(storages.get(), i++);
+    const py::Ref address(PyObject_CallMethod(entry->storage.get(), "data_ptr", nullptr));
+    entry->column.stacked.data = static_cast<char*>(PyLong_AsVoidPtr(address.get()));
+  }
 }
 
 void Stacker::finish() {
+  if (spare_storages) take_spare_storages();
   // In the caller's process a tensor must be torch's own. So is one that a worker will copy anyway.
-  const bool in_worker = worker_ring() && !loans::are_recycled();
+  const bool in_worker = worker_ring() && !loans::batch_stays_here();
   std::vector<tensors::Blueprint> blueprints;
   for (Entry& entry : entries_) {
+    if (entry.storage.get()) continue;
     Leaf& leaf = entry.column.stacked;
     const uint64_t size = leaf.byte_count();
     if (leaf.kind == Leaf::kArray || (in_worker && size >= small_leaf_limit())) {
       entry.lease = allocate_leaf(size);
       leaf.data = entry.lease->data();
-    } else if (size >= Recycler::kLeastBytes && loans::are_recycled()) {
-      tensors::let_allocator_borrow();
     }
     if (leaf.kind == Leaf::kTensor) blueprints.push_back({&leaf, entry.lease});
   }
@@ -159,9 +177,15 @@ void Stacker::finish() {
   Py_ssize_t next_tensor = 0;
   for (Entry& entry : entries_) {
     const Leaf& leaf = entry.column.stacked;
-    py::Ref object = leaf.kind == Leaf::kArray
-                         ? arrays::make(leaf, std::move(entry.lease))
-                         : py::Ref::borrow(PyList_GetItem(made.get(), next_tensor++));
+    const bool is_array = leaf.kind == Leaf::kArray;
+    py::Ref object;
+    if (entry.storage.get()) {
+      object = is_array ? arrays::make(leaf, std::move(entry.storage))
+                        : tensors::over_storage(leaf, entry.storage.get());
+    } else {
+      object = is_array ? arrays::make(leaf, std::move(entry.lease))
+                        : py::Ref::borrow(PyList_GetItem(made.get(), next_tensor++));
+    }
     if (entry.column.becomes_array) {
       object = py::Ref(PyObject_CallMethod(object.get(), "numpy", nullptr));
     }
@@ -173,7 +197,7 @@ void Stacker::fill() {
   uint64_t total_bytes = 0;
   for (const Entry& entry : entries_) total_bytes += entry.column.stacked.byte_count();
   // The loop reads a batch of its own process on this core, from the cache if it fits.
-  const uint64_t uncached_bytes = loans::are_recycled() ? total_bytes / 4 : total_bytes;
+  const uint64_t uncached_bytes = loans::batch_stays_here() ? total_bytes / 4 : total_bytes;
   const auto fill_all = [&] {
     for (const Entry& entry : entries_) {
       const Column& column = entry.column;

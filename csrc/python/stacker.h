@@ -26,6 +26,11 @@ struct Column {
 
 class Stacker {
  public:
+  // malloc reuses smaller blocks well enough.
+  static constexpr uint64_t kLeastReusedBytes = kMiB;
+  // While this thread makes a batch for the process's own use: a Python `SpareStorages`.
+  static inline thread_local PyObject* spare_storages = nullptr;
+
   // With `as_arrays`, every leaf is an ndarray, and otherwise a tensor.
   explicit Stacker(bool as_arrays) : as_arrays_(as_arrays) {}
 
@@ -48,9 +53,12 @@ class Stacker {
   struct Entry {
     Column column;
     py::Ref container, key;
+    // At most one of these is set. Otherwise torch allocates.
     LeaseRef lease;
+    py::Ref storage;
   };
 
+  void take_spare_storages();
   void fill();
 
   const bool as_arrays_;

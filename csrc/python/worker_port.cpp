@@ -18,7 +18,6 @@ class WorkerPort {
     worker_ring() = std::make_shared<RingWriter>(SharedFile(Fd(ring_fd)));
     die_with_consumer(consumer, *link_);
     meet_signals_for(consumer, *link_, PyErr_SetInterrupt);
-    keep_freed_memory();
   }
 
   py::Ref next_task(PyObject*) {

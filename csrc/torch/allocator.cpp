@@ -1,11 +1,10 @@
 // The stable ABI cannot replace the allocator, and intercepting operators could change a result.
-// But the allocator's only calls of posix_memalign and free are in libc10, so we reroute those.
-// Its tensors stay ordinary in every other way.
+// But torch's CPU allocator calls c10::alloc_cpu and c10::free_cpu through libc10's import table,
+// so we reroute those. Its tensors stay ordinary in every other way. malloc and free are left to
+// memory profilers, which reroute them in the same manner.
 #include "torch/allocator.h"
 
 #include <atomic>
-#include <cerrno>
-#include <cstdlib>
 
 #include "ipc/loans.h"
 #include "memory/import_table.h"
@@ -17,19 +16,18 @@ namespace {
 using namespace libtorch;
 
 constexpr char kLibrary[] = "libc10.so";
+constexpr char kAllocate[] = "_ZN3c109alloc_cpuEm", kFree[] = "_ZN3c108free_cpuEPv";
 
+// Set before the calls are rerouted.
+void* (*torchs_allocate)(size_t);
+void (*torchs_free)(void*);
 std::atomic<void*> watched{nullptr};  // Becomes null when torch frees it through us.
 
-int on_allocate(void** data, size_t alignment, size_t size) {
-  void* found = loans::allocate(size, alignment);
-  if (found == nullptr && size != 0) return ENOMEM;
-  *data = found;
-  return 0;
-}
+void* on_allocate(size_t size) { return loans::allocate(size, torchs_allocate); }
 
 void on_free(void* data) {
   if (data == watched.load(std::memory_order_relaxed)) watched = nullptr;
-  loans::release(data);
+  loans::release(data, torchs_free);
 }
 
 bool tensors_are_freed_through_us() {
@@ -50,10 +48,13 @@ bool tensors_are_freed_through_us() {
 
 void let_allocator_borrow() {
   static std::atomic<bool> was_tried{false};
-  if (!was_tried.exchange(true) &&
-      reroute_import(kLibrary, "free", reinterpret_cast<void*>(on_free)) &&
+  if (was_tried.exchange(true)) return;
+  torchs_allocate = reinterpret_cast<void* (*)(size_t)>(find(kAllocate));
+  torchs_free = reinterpret_cast<void (*)(void*)>(find(kFree));
+  if (torchs_allocate && torchs_free &&
+      reroute_import(kLibrary, kFree, reinterpret_cast<void*>(on_free)) &&
       tensors_are_freed_through_us()) {
-    reroute_import(kLibrary, "posix_memalign", reinterpret_cast<void*>(on_allocate));
+    reroute_import(kLibrary, kAllocate, reinterpret_cast<void*>(on_allocate));
   }
 }
 

@@ -24,7 +24,6 @@ Handoff dlpack_handoff(PyObject* arguments);
 // which starts `offset` elements into its storage, lies within it.
 void finish_describing(Leaf& leaf, int64_t offset, int64_t storage_bytes);
 Dims element_strides(const Leaf& leaf);
-py::Ref tuple_of(const Dims& dims);
 py::Ref storage_of(PyObject* tensor);
 
 }  // namespace shmloader::tensors

@@ -22,6 +22,12 @@ bool attribute_is(PyObject* object, PyObject* name, PyObject* value) {
   return py::Ref(PyObject_GetAttr(object, name)).get() == value;
 }
 
+void set_storage(PyObject* tensor, const Leaf& leaf, PyObject* storage, uint64_t offset) {
+  py::Ref(PyObject_CallMethod(tensor, "set_", "OLOO", storage,
+                              static_cast<long long>(offset) / leaf.item_size,
+                              tuple_of(leaf.sizes).get(), tuple_of(element_strides(leaf)).get()));
+}
+
 }  // namespace
 
 void bind(PyObject* arguments) {
@@ -135,9 +141,14 @@ py::Ref make(const std::vector<Blueprint>& blueprints) {
 }
 
 void share_storage(PyObject* tensor, const Leaf& leaf, PyObject* base, uint64_t offset) {
-  py::Ref(PyObject_CallMethod(tensor, "set_", "OLOO", storage_of(base).get(),
-                              static_cast<long long>(offset) / leaf.item_size,
-                              tuple_of(leaf.sizes).get(), tuple_of(element_strides(leaf)).get()));
+  set_storage(tensor, leaf, storage_of(base).get(), offset);
+}
+
+py::Ref over_storage(const Leaf& leaf, PyObject* storage) {
+  Leaf empty{Leaf::kTensor, leaf.dtype, leaf.item_size, nullptr, {0}, {leaf.item_size}};
+  const py::Ref tensor = py::list_item(make({{&empty, {}}}).get(), 0);
+  set_storage(tensor.get(), leaf, storage, 0);
+  return py::Ref(PyObject_GetAttrString(tensor.get(), "data"));  // It counts no write in place.
 }
 
 void in_parallel(int64_t count, const Loop& body) { handoff.in_parallel(count, body); }

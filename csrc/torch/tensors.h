@@ -49,6 +49,10 @@ py::Ref make(const std::vector<Blueprint>& blueprints);
 // Makes `tensor`, which looks like `leaf`, a view at byte `offset` of the storage of `base`.
 void share_storage(PyObject* tensor, const Leaf& leaf, PyObject* base, uint64_t offset);
 
+// A new tensor that looks like `leaf`, from the start of torch's `storage`.
+py::Ref over_storage(const Leaf& leaf, PyObject* storage);
+py::Ref tuple_of(const Dims& dims);
+
 using Loop = std::function<void(int64_t first, int64_t end)>;
 // Calls `body` for parts of the range from 0 to `count`, on torch's threads. Needs no GIL.
 void in_parallel(int64_t count, const Loop& body);

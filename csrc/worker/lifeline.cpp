@@ -19,6 +19,7 @@ namespace shmloader {
 namespace {
 
 // Each is set once, before the thread or handler that reads it.
+[[maybe_unused]] bool keeps_freed_memory = false;
 auto& consumer_has_ended = *new std::function<bool()>;
 struct {
   pid_t worker, consumer;
@@ -88,6 +89,7 @@ void keep_freed_memory() {
       (tunables && std::strstr(tunables, "_threshold"))) {
     return;
   }
+  keeps_freed_memory = true;
   mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The most that glibc accepts.
   mallopt(M_TRIM_THRESHOLD, 256 * kMiB);
 #endif
@@ -95,7 +97,7 @@ void keep_freed_memory() {
 
 void return_freed_memory() {
 #ifdef __GLIBC__
-  malloc_trim(0);
+  if (keeps_freed_memory) malloc_trim(0);
 #endif
 }
 

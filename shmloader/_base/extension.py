@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import torch_private
+from .patches import MAY_PATCH
 
 AVAILABLE = sys.platform != "win32"
 # How tensors pass between torch and the extension. A pre-release of 2.11 counts as older.
@@ -59,6 +60,8 @@ def _load() -> object:
 
 def _connect(extension: Any) -> None:
     extension.bind_torch(torch_private.LIBRARY, torch.Tensor, torch.strided)
+    if MAY_PATCH:
+        extension.let_leases_trim_heap()
     if HANDOFF == "DLPack":
         others = [value for value in vars(torch).values() if type(value) is torch.dtype]
         dtypes = [

@@ -36,9 +36,9 @@ class Tally:
         """What the live batches of the ports that were given this tally hold."""
 
 class Lender:
-    """Lends large blocks to a batch in the making: the worker's ring, or memory that it reuses."""
+    """Gives a batch its memory: from a `SpareStorages`, or with None from the ring."""
 
-    def __init__(self, from_ring: bool, /) -> None: ...
+    def __init__(self, spare: object, /) -> None: ...
     def call(self, function: Callable[[_T], _R], argument: _T, /) -> _R: ...
     def gather(self, dataset: Any, indices: Any, as_arrays: bool, describe: object, /) -> Any:
         """The batch, straight from the dataset's tables. None where the result could differ."""
@@ -157,8 +157,20 @@ def collate(as_arrays: bool, fallback: Callable[[Any], Any], samples: Any, /) ->
 def count_bytes(batch: Any, /) -> int:
     """Of its tensors and arrays. It runs none of the user's code."""
 
-def let_torch_borrow() -> None:
-    """From now on, torch's tensors too take their memory from the lender that is calling."""
+def let_libraries_borrow() -> None:
+    """For workers only. From now on, torch and NumPy allocate in the ring while a lender calls."""
+
+def tune_malloc() -> None:
+    """Has glibc keep freed memory, unless the environment has its own settings for that."""
+
+def let_leases_trim_heap() -> None:
+    """From now on, glibc gives free pages back after many small leaves have been dropped."""
+
+def find_open_files() -> bytes:
+    """The regular files that are open read-only, with their offsets, for `reopen_files`."""
+
+def reopen_files(found: bytes, /) -> tuple[dict[int, int], bool]:
+    """Returns the inherited openings that it kept, by descriptor, and whether any has a lock."""
 
 def bind_codec(
     leaf_at: object,

@@ -7,6 +7,7 @@ import functools
 import inspect
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -289,6 +290,11 @@ def plain_move(args: Any, kwargs: Any) -> torch.device | None:
 
 def tensors_in(arguments: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+
+
+def holders(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """Counts that rise with each tensor over it, and with each reference to the Python object."""
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
 def can_move_storage() -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from shmloader._base import AVAILABLE, native, torch_private
+from shmloader._base import AVAILABLE, MAY_PATCH, native, torch_private
 
 from .numpy_collation import numpy_collate
 
@@ -32,7 +32,9 @@ _PLAIN_OF_NUMPY: tuple[type, ...] = (np.ndarray, *np.sctypeDict.values())
 
 def redirect_into_ring() -> None:
     """For worker processes only. Entries that the user put into torch's map stay."""
-    native.let_torch_borrow()
+    if not MAY_PATCH:
+        return
+    native.let_libraries_borrow()
     torch_private.redirect_shared_storage(lambda size: native.empty_bytes(size).untyped_storage())
     functions = torch_private.collate_fn_map
     if functions.get(torch.Tensor) is torch_private.collate_tensors:

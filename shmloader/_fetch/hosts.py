@@ -12,6 +12,7 @@ from shmloader._transport import Job
 
 from . import batch_info, collate
 from .batch_info import Fields
+from .spare_storages import SpareStorages
 
 
 class WorkerHost:
@@ -21,7 +22,7 @@ class WorkerHost:
 
     def __init__(self, stop_flag: Sequence[int]) -> None:
         self.stop_flag = stop_flag
-        self.lender = native.Lender(True)
+        self.lender = native.Lender(None)
         batch_info.in_context.set(None)
         collate.redirect_into_ring()
 
@@ -57,7 +58,7 @@ class CallerHost:
     has_warned_of_threads = False
 
     def __init__(self) -> None:
-        self.lender: native.Lender = native.Lender(False) if AVAILABLE else _NoLender()  # type: ignore[assignment]
+        self.lender: native.Lender = native.Lender(SpareStorages()) if AVAILABLE else _NoLender()  # type: ignore[assignment]
 
     def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         states = None

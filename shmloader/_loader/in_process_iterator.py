@@ -26,8 +26,6 @@ from .resources import resources_of
 from .stages import ToDevice
 from .stats import setup_of
 
-_LEAST_RECYCLED_BYTES = 1 << 20
-
 
 class InProcessIterator(LoaderIterator):
     """With `num_workers > 0`, it runs inside another loader's worker, or "auto" has chosen it."""
@@ -162,8 +160,6 @@ class InProcessIterator(LoaderIterator):
         meter, collate_s = self._meter, self._runner.collate_s
         nbytes, fetch_s = native.count_bytes(batch) if AVAILABLE else 0, seconds - collate_s
         meter.count(asked_at, batch_index, 0, nbytes, seconds, (loading_at, fetch_s, collate_s))
-        if nbytes >= _LEAST_RECYCLED_BYTES:
-            native.let_torch_borrow()  # Only now, so that small batches leave torch as it is.
         times = meter.times[0]  # Clocks() itself would cost a fortieth of a small batch.
         meter.times[0] = tuple.__new__(
             Clocks, (times[0] + fetch_s, times[1] + collate_s, *times[2:])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
-from shmloader._base import native
+from shmloader._base import MAY_PATCH, native
 
 # Blocked from before a worker exists until it has its handlers.
 EARLY = (signal.SIGINT, signal.SIGTERM)
@@ -52,7 +52,7 @@ def interrupt_deferred() -> Iterator[None]:
     """A Ctrl-C is raised after the block, where it loses no process or descriptor."""
     handler = signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
-    if not callable(handler) or handler is _defer or not is_main:
+    if not callable(handler) or handler is _defer or not is_main or not MAY_PATCH:
         yield
         return
     # A native handler, such as faulthandler's, stays in front of Python's.
@@ -93,8 +93,9 @@ def protect_worker(install_handler: Callable[[int], None]) -> None:
         return before
 
     pid = os.getpid()
-    module.signal = set_or_protect
+    if MAY_PATCH:
+        module.signal = set_or_protect
     _deferred.clear()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    set_or_protect(signal.SIGTERM, module.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # As it is in a background job.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        set_or_protect(signal.SIGINT, module.SIG_DFL)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shmloader._base import cgroups, native, torch_private
+from shmloader._base import MAY_PATCH, cgroups, native, torch_private
 from shmloader._transport import Descriptor, Job
 
 from . import open_files, signals
@@ -28,7 +28,7 @@ class Boot:
     base_seed: int
     consumer_pid: int
     cgroup_limits: list[cgroups.MemoryLimit]
-    files: list[open_files.OpenFile] | None  # Those that it inherits, if the consumer knows them.
+    files: bytes | None  # Those that it inherits, if the consumer knows them.
     link: Descriptor
     ring: Descriptor
     bell: Descriptor
@@ -55,9 +55,12 @@ def _exit_at_once(error: BaseException, stack_fd: int) -> None:
 
 
 def _take_over_process(boot: Boot) -> native.WorkerPort:
-    # What was inherited belongs to the consumer: collecting it would run its finalizers here,
-    # and copy its pages.
-    gc.freeze()
+    if MAY_PATCH:
+        # What was inherited belongs to the consumer: collecting it would run its finalizers here,
+        # and copy its pages.
+        gc.freeze()
+        native.tune_malloc()
+        _become_main_thread()
     for descriptor in (boot.link, boot.ring, boot.bell, boot.stack):
         os.set_inheritable(descriptor.fd, False)
     signal.set_wakeup_fd(-1)
@@ -70,7 +73,6 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.EARLY)
     torch_private.name_thread("pt_data_worker")
     torch.set_num_threads(1)
-    _become_main_thread()
     return port
 
 

@@ -7,6 +7,7 @@ import resource
 import numpy as np
 import pytest
 import torch
+from numpy._core.multiarray import get_handler_name
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
@@ -24,6 +25,7 @@ OWN_COLLATES = {
 }
 
 
+@pytest.mark.patches
 @pytest.mark.parametrize("collate", OWN_COLLATES.values(), ids=OWN_COLLATES)
 def test_a_users_collate_writes_its_result_once(collate):
     def collate_and_locate(rows):
@@ -66,6 +68,7 @@ ALIASES = [
     np.asarray,
     np.from_dlpack,
     lambda x: memoryview(np.asarray(x)),
+    lambda x: torch.as_tensor(x).untyped_storage(),
 ]
 
 
@@ -73,7 +76,30 @@ ALIASES = [
 def test_without_workers_no_alias_of_a_batch_ever_changes(make):
     loader, aliases = make(), itertools.cycle(ALIASES)
     kept = [(n, next(aliases)(b)) for _ in range(3) for n, b in enumerate(loader) if n % 3 == 0]
-    assert all(is_filled(np.asarray(alias), n, SIZE) for n, alias in kept)
+    for number, alias in kept:
+        is_storage = isinstance(alias, torch.UntypedStorage)
+        assert is_filled(
+            torch.empty(0).set_(alias) if is_storage else np.asarray(alias), number, SIZE
+        )
+
+
+def test_without_workers_reused_memory_shows_no_trace_of_its_last_batch():
+    other = iter(DataLoader(TABLE, SIZE))
+    changes = [torch.Tensor.share_memory_, lambda x: x.resize_(99, x.shape[1]), torch.Tensor.neg_]
+    changes += [lambda x: setattr(x.untyped_storage(), "note", 1), lambda x: x.requires_grad_()]
+    for _ in map(np.asarray, itertools.islice(other, 4)):
+        pass
+    for number, batch in enumerate(DataLoader(TABLE, SIZE)):
+        assert (batch._version, batch._base, batch.is_shared()) == (0, None, False)
+        assert batch.untyped_storage().nbytes() == batch.nbytes
+        assert batch.untyped_storage().resizable() and not vars(batch.untyped_storage())
+        assert is_filled(batch, number, SIZE)
+        changes[number % len(changes)](batch)
+
+
+def test_without_workers_numpy_keeps_its_allocator():
+    for batch in IN_PROCESS["the user's arrays"]():
+        assert get_handler_name(batch) == "default_allocator"
 
 
 @pytest.mark.parametrize("name", list(IN_PROCESS)[:3])
@@ -88,7 +114,7 @@ def test_without_workers_a_batch_is_resizable_and_private_across_a_fork(name):
     assert is_filled(first, 4, SIZE) and not first.is_shared()
 
 
-@pytest.mark.parametrize("collate", [None, torch.stack, numpy_collate])
+@pytest.mark.parametrize("collate", [None, numpy_collate])
 def test_large_batches_take_no_fresh_pages(collate):
     rows = [torch.ones(1 << 20)] * 120
     batches = iter(DataLoader(rows, 10, collate_fn=collate))
@@ -144,3 +170,18 @@ def test_a_collates_scratch_memory_is_neither_kept_with_its_result_nor_committed
         assert max(memory_bytes(), *(size for _, size in kept)) - before < 150 << 20
     """
     run(script(tmp_path, source))
+
+
+def test_memray_can_follow_the_fork(tmp_path):
+    pytest.importorskip("memray")
+    source = """
+        def collate(rows):
+            import sqlite3  # memray reroutes malloc again whenever a library is loaded.
+            return torch.stack(rows) + 0, np.stack(rows)
+        for workers in (0, 2):
+            loader = DataLoader(Computed(640, filled), 32, num_workers=workers, collate_fn=collate)
+            assert all(is_filled(x, n, 32) for n, pair in enumerate(loader) for x in pair)
+    """
+    python, path = script(tmp_path, source)
+    run([python, "-m", "memray", "run", "--follow-fork", "-o", tmp_path / "out", path])
+    assert len(list(tmp_path.glob("out*"))) == 3

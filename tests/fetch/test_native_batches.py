@@ -16,6 +16,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 import shmloader
 from shmloader._base import native
 from shmloader._fetch import tables
+from shmloader._fetch.spare_storages import SpareStorages
 from support.compare import assert_same, iterating, random_streams, seed_everything
 from support.datasets import Computed
 from support.depth import examples
@@ -120,7 +121,10 @@ def test_random_nestings_in_a_worker():
 
 
 def is_gathered(dataset, indices=(0, 1)):
-    return native.Lender(False).gather(dataset, list(indices), False, tables.describe) is not None
+    return (
+        native.Lender(SpareStorages()).gather(dataset, list(indices), False, tables.describe)
+        is not None
+    )
 
 
 def test_many_of_the_random_nestings_are_gathered():

@@ -39,23 +39,21 @@ void loans_are_exclusive() {
       if (thread == 0 && n == 50) {
         worker_ring() = std::make_shared<RingWriter>(SharedFile(Fd(dup(reader->fd()))));
       }
-      const size_t size = Recycler::kLeastBytes + static_cast<size_t>(n % 7) * 5000;
+      const size_t size = kMiB + static_cast<size_t>(n % 7) * 5000;
       const LeaseRef outside = allocate_leaf(size), small = allocate_leaf(100);
       require_exclusive(outside->data(), size, thread);
       require_exclusive(small->data(), 100, thread);
-      const loans::Scope scope(n % 2 && worker_ring() ? nullptr : &Recycler::instance());
-      auto* data = static_cast<char*>(loans::allocate(size, kAlignment));
+      const loans::Scope scope(n % 2 && worker_ring());
+      auto* data = static_cast<char*>(loans::allocate(size, std::malloc));
       require_exclusive(data, size, thread);
       loans::note_sent({{data, size}});
       if (n % 10 == thread) data = static_cast<char*>(loans::reallocate(data, 100));
       REQUIRE(data[0] == thread);
-      loans::release(data);
-      if (n % 50 == thread) Recycler::instance().clear();
+      loans::release(data, std::free);
       if (n % 50 == thread) set_cgroup_limits({{UINT64_MAX / 4, "", "", false}});
     }
   });
   worker_ring() = nullptr;
-  Recycler::instance().clear();
   reader->close();
 }
 

@@ -1,0 +1,113 @@
+"""Reuses the memory of large batches in the caller's process: fresh pages cost more than the copy.
+
+The storages are torch's own. We keep a reference to a few, and hand one out again once ours is the
+only reference left.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+
+import torch
+
+from shmloader._base import torch_private
+
+# A loop holds one batch while the next is made. One that looks ahead, or zips two loaders, holds
+# more; and one that has not let go of any yet may be keeping them all.
+_BATCHES_AT_FIRST, _BATCHES_AT_MOST = 2, 4
+_FORGOTTEN_AFTER_BATCHES = 8
+
+
+class _Kept:
+    def __init__(self, size: int) -> None:
+        self.storage, self.size = _new_storage(size), size
+        self.owner = self.last_used = -1
+        self._address = self.storage.data_ptr()
+        self._when_free = torch_private.holders(self.storage)
+
+    def is_free(self) -> bool:
+        # Twice, in case another thread passed its hold from one count to the other meanwhile.
+        return all(torch_private.holders(self.storage) == self._when_free for _ in range(2))
+
+    def is_as_made(self) -> bool:
+        """`resize_` and `share_memory_` give a storage other memory."""
+        storage = self.storage
+        is_in_place = (storage.data_ptr(), storage.nbytes()) == (self._address, self.size)
+        return is_in_place and not storage.is_shared() and not vars(storage)
+
+
+# One list for the process, so that iterators which are left in mid-epoch do not add up.
+_kept: list[_Kept] = []
+_lock = threading.Lock()
+_numbers = itertools.count()
+_batch_numbers = itertools.count()
+
+
+class SpareStorages:
+    """One iterator's use of the kept storages."""
+
+    def __init__(self) -> None:
+        self._number = next(_numbers)
+        self._most_batches = _BATCHES_AT_FIRST
+        weakref.finalize(self, _forget, self._number).atexit = False
+
+    def take(self, sizes: tuple[int, ...]) -> list[torch.UntypedStorage]:
+        """Storages of exactly these sizes, for one batch."""
+        # Never wait: this may be a signal handler, or the child of a fork.
+        if not _lock.acquire(blocking=False):
+            return [_new_storage(size) for size in sizes]
+        try:
+            return self._take(sizes, next(_batch_numbers))
+        finally:
+            _lock.release()
+
+    def _take(self, sizes: tuple[int, ...], now: int) -> list[torch.UntypedStorage]:
+        free = self._sweep(sizes, now)
+        storages = []
+        for size in sizes:
+            kept = next((each for each in free if each.size == size), None)
+            if kept is None:
+                kept = _Kept(size)
+                alike = sum(each.size == size for each in _kept)
+                if alike < self._most_batches * sizes.count(size):
+                    _kept.append(kept)
+            else:
+                free.remove(kept)
+                if kept.owner == self._number:
+                    self._most_batches = _BATCHES_AT_MOST
+            kept.owner, kept.last_used = self._number, now
+            storages.append(kept.storage)
+        return storages
+
+    def _sweep(self, sizes: tuple[int, ...], now: int) -> list[_Kept]:
+        """Lets go of what will not serve again, and returns what can serve now."""
+        free, staying = [], []
+        for kept in list(_kept):
+            is_own = kept.owner == self._number
+            if now - kept.last_used > _FORGOTTEN_AFTER_BATCHES:
+                continue
+            if kept.size not in sizes:
+                if not is_own:  # If the sizes vary, malloc makes better use of it.
+                    staying.append(kept)
+            elif not kept.is_free():
+                staying.append(kept)
+            # `.numpy()` fixes a storage's size for good. Only its own loop gets that one again.
+            elif kept.is_as_made() and (is_own or kept.storage.resizable()):
+                staying.append(kept)
+                free.append(kept)
+        _kept[:] = staying
+        return sorted(free, key=lambda kept: -kept.last_used)  # The latest may be in the cache.
+
+    def rest(self) -> None:
+        """An idle loader keeps nothing."""
+        _forget(self._number)
+
+
+def _forget(owner: int) -> None:
+    _kept[:] = [kept for kept in _kept if kept.owner != owner]
+
+
+def _new_storage(size: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size, device="cpu")
