@@ -24,6 +24,7 @@ struct Status {
   std::atomic<bool> interrupted;      // Worker: Ctrl-C was pressed during the current task.
   std::atomic<bool> cleaning_up;      // Worker: it is closing the dataset's generator or files.
   std::atomic<OnSigterm> on_sigterm;  // Consumer.
+  std::atomic<bool> begun;            // Worker: it has its end of the link.
   std::atomic<bool> started;          // Worker: it is ready for its first task.
   std::atomic<uint64_t> claimed;      // Either: how many of the worker's tasks have an owner.
   // Worker: while it looks for a sample that crashes it, which of the batch it is on, from 1.

@@ -143,6 +143,8 @@ class ConsumerPort {
     return py::boolean(link()->status().claim(ticket));
   }
 
+  py::Ref begun(PyObject*) { return py::boolean(link()->status().begun); }
+
   py::Ref started(PyObject*) { return py::boolean(link()->status().started); }
 
   py::Ref interrupted(PyObject*) { return py::boolean(link_ && link_->status().interrupted); }
@@ -245,6 +247,7 @@ void add_consumer_classes(PyObject* module) {
       Port::method<&ConsumerPort::send>("send"),
       Port::method<&ConsumerPort::receive>("receive"),
       Port::method<&ConsumerPort::claim>("claim"),
+      Port::method<&ConsumerPort::begun>("begun"),
       Port::method<&ConsumerPort::started>("started"),
       Port::method<&ConsumerPort::interrupted>("interrupted"),
       Port::method<&ConsumerPort::cleaning_up>("cleaning_up"),

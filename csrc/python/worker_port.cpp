@@ -15,6 +15,7 @@ class WorkerPort {
     int link_fd, ring_fd, bell, consumer;
     py::parse(arguments, "iiii", &link_fd, &ring_fd, &bell, &consumer);
     link_ = new Link(Side::kWorker, SharedFile(Fd(link_fd)), Fd(bell));
+    link_->status().begun = true;
     worker_ring() = std::make_shared<RingWriter>(SharedFile(Fd(ring_fd)));
     die_with_consumer(consumer, *link_);
     meet_signals_for(consumer, *link_, PyErr_SetInterrupt);

@@ -85,7 +85,10 @@ class ConsumerPort:
     def claim(self, ticket: int, /) -> bool:
         """Takes back the task that the worker would start next, if this is its ticket."""
     def want_stack(self, wanted: bool, /) -> None: ...
-    def started(self) -> bool: ...
+    def begun(self) -> bool:
+        """Whether the process has come as far as our code."""
+    def started(self) -> bool:
+        """Whether it is ready for tasks."""
     def interrupted(self) -> bool:
         """Whether Ctrl-C was pressed during its task. After a stop, a second SIGINT raises."""
     def cleaning_up(self) -> bool: ...

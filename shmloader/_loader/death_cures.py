@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
+from shmloader._transport import Death
 
-# What multiprocessing's import of the main script looks like in a traceback.
-_IN_MAIN_SCRIPT = re.compile(r"in _fixup_main_from_.*in <module>", re.DOTALL)
 _GUARD = (
     "With spawn and forkserver, each worker imports your script, and so runs all of its top-level "
     "code again. Put the code that builds and iterates the loader under "
@@ -23,16 +21,18 @@ _RESTART = "To replace dead workers and go on, set max_worker_restarts on a shml
 _SKIP = "With max_bad_samples as well, a sample that crashes its worker is left out."
 
 
-def explained(report: str, restarts: int, skips: bool, is_iterable: bool) -> str:
+def explained(death: Death, restarts: int, skips: bool, is_iterable: bool) -> str:
     """For a death that ends the epoch. `restarts` is how many were allowed."""
-    if _IN_MAIN_SCRIPT.search(report):
-        return f"{report}\n{_GUARD}"
-    lines = [report]
-    if "(SIGKILL)" in report:
-        lines += [_GROWTH] if "out-of-memory killer" in report else [_SIGKILL, _GROWTH]
+    lines = [death.report]
+    if not death.had_begun and death.signal_number is None:
+        return "\n".join([*lines, _GUARD])
+    if death.signal_name == "SIGKILL":
+        lines += [_GROWTH] if death.is_out_of_memory else [_SIGKILL, _GROWTH]
     if restarts:
         lines.append(f"All {restarts} restarts that max_worker_restarts allows were used.")
-    if not is_iterable and "had not finished starting" not in report:
-        lines += [_RESTART] * (not restarts)
-        lines += [_SKIP] * (not skips and "Fatal Python error" in report)
+    if death.had_started and not is_iterable:
+        if not restarts:
+            lines.append(_RESTART)
+        if death.is_crash and not skips:
+            lines.append(_SKIP)
     return "\n".join(lines)

@@ -289,12 +289,13 @@ class Dispatcher:
         self._take_arrived()
         if self._head_start and self._head_start.excuses(worker, self._schedule):
             return self._replace(worker)
-        report = self._pool.describe_death(worker, self._describe_work(worker))
+        death = self._pool.describe_death(worker, self._describe_work(worker))
+        report = death.report
         meter, allowed = self._meter, self._plan.options.max_worker_restarts
         is_explained = self._look_for_crashing_sample(worker, report)
         if meter.restarts - self._crash_count >= allowed:
             skips, is_iterable = self._plan.options.max_bad_samples > 0, self._settings.is_iterable
-            raise WorkerDiedError(death_cures.explained(report, allowed, skips, is_iterable))
+            raise WorkerDiedError(death_cures.explained(death, allowed, skips, is_iterable))
         meter.restarts += 1
         self._replace(worker)
         if not is_explained:

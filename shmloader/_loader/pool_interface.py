@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from shmloader._transport import Clocks, Start, Task
+from shmloader._transport import Clocks, Death, Start, Task
 
 from .hangs import HangWatch
 from .receiver import AnswerSource
@@ -47,7 +47,7 @@ class Pool(Protocol):
     def replace(self, worker_id: int, base_seed: int) -> None:
         """Puts a new worker in the place of a dead one, whose answers have been taken."""
 
-    def describe_death(self, worker_id: int, in_hand: str) -> str: ...
+    def describe_death(self, worker_id: int, in_hand: str) -> Death: ...
     def describe_stuck(self, worker_id: int, in_hand: str) -> str: ...
     def usage(self, worker_id: int) -> tuple[int | None, Clocks]:
         """Its pid, and its times so far."""

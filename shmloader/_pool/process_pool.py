@@ -24,6 +24,7 @@ from shmloader._transport import (
     PROBE,
     REPLAY,
     Clocks,
+    Death,
     Job,
     RingStore,
     Start,
@@ -31,7 +32,7 @@ from shmloader._transport import (
     codec,
 )
 
-from . import job_pickling, open_files, signals, worker_process
+from . import open_files, signals, worker_process
 from .mailbox import Mailbox
 from .worker_main import Boot
 from .worker_process import WorkerProcess
@@ -151,9 +152,7 @@ class ProcessPool:
         forks = self._context.get_start_method() == "fork"
         files = open_files.find() if forks else None
         try:
-            with (
-                contextlib.nullcontext(self._job) if forks else job_pickling.ship(self._job) as job
-            ):
+            with contextlib.nullcontext(self._job) if forks else _ship(self._job) as job:
                 for worker_id in worker_ids:
                     if self.is_stopping:
                         raise RuntimeError("This DataLoader was closed while its workers started.")
@@ -199,30 +198,20 @@ class ProcessPool:
         starting = "" if worker.port.started() else "It had not finished starting. "
         return f"{starting}{in_hand}\n{worker.stack()}".strip()
 
-    def describe_death(self, worker_id: int, in_hand: str) -> str:
+    def describe_death(self, worker_id: int, in_hand: str) -> Death:
         worker = self.workers[worker_id]
         assert worker.process is not None
-        pid, code = worker.process.pid, worker.process.exitcode
-        if code is not None and code < 0:
-            name = next((s.name for s in signal.Signals if s == -code), f"number {-code}")
-            headline = f"is killed by signal: {signal.strsignal(-code)}. "
-            how = f"was killed by signal: {signal.strsignal(-code)} ({name})"
-        else:
-            headline = f"exited unexpectedly with exit code {'unknown' if code is None else code}."
-            how = f"ended with exit code {'unknown' if code is None else code}"
-        # Stock has two messages for a death, and programs match on each.
-        lines = [
-            f"DataLoader worker (pid {pid}) {headline}",
-            f"DataLoader worker (pid(s) {pid}) exited unexpectedly.",
-            f"DataLoader worker (pid {pid}) exited unexpectedly: worker {worker_id} {how}.",
-        ]
-        lines.append(in_hand if worker.port.started() else "It had not finished starting.")
-        if code == -signal.SIGKILL and cgroups.oom_kills() > self._oom_kills:
-            lines.append(
-                "The cgroup shows that the out-of-memory killer ran. Raise the memory limit, or "
-                "lower num_workers, prefetch_factor or batch_size."
-            )
-        return "\n".join([*lines, worker.stack()]).strip()
+        code = worker.process.exitcode
+        return Death(
+            worker_id,
+            worker.pid,
+            code,
+            in_hand,
+            output=worker.stack(),
+            had_begun=worker.port.begun(),
+            had_started=worker.port.started(),
+            is_out_of_memory=code == -signal.SIGKILL and cgroups.oom_kills() > self._oom_kills,
+        )
 
     def ask_to_stop(self) -> None:
         """From any thread or signal handler. The workers' grace counts from the first call."""
@@ -254,6 +243,12 @@ class ProcessPool:
     def _release(self, worker: WorkerProcess) -> None:
         if not worker.closed:
             self._rings.give_back(worker.ring, reusable=worker.close())
+
+
+def _ship(job: Job) -> contextlib.AbstractContextManager[Any]:
+    from . import job_pickling  # A fork needs none of it, and would wait for the import.
+
+    return job_pickling.ship(job)
 
 
 def _descriptor_advice(count: int) -> str:

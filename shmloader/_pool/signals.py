@@ -8,7 +8,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from shmloader._base import MAY_PATCH, native
@@ -25,9 +24,11 @@ def blocked_for_child(method: str) -> Iterator[None]:
     """A child inherits the mask, and so misses a Ctrl-C that comes before its handlers."""
     # These helpers would inherit the mask too, and starting the first one clears it.
     if method != "fork":
+        from multiprocessing import forkserver, resource_tracker
+
         resource_tracker.ensure_running()
-    if method == "forkserver":
-        forkserver.ensure_running()
+        if method == "forkserver":
+            forkserver.ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, EARLY)

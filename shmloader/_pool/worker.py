@@ -11,7 +11,7 @@ import traceback
 import warnings
 from collections import deque
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -34,7 +34,8 @@ from shmloader._transport import (
     codec,
 )
 
-from .job_pickling import Shipment
+if TYPE_CHECKING:
+    from .job_pickling import Shipment
 
 _NO_BATCH = None, None, ()
 
@@ -67,7 +68,7 @@ class Worker:
         self._is_iterable = job.is_iterable
         port.on_stack_request(self._write_stack)
         try:
-            self._job = job.open() if isinstance(job, Shipment) else job
+            self._job = job if isinstance(job, Job) else job.open()
             self._initialise(worker_id, base_seed)
         except Exception as error:
             self._init_failure = Failure.capture(error, self._where, "While starting the worker.")

@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,8 +18,10 @@ from shmloader._base import MAY_PATCH, cgroups, native, torch_private
 from shmloader._transport import Descriptor, Job
 
 from . import open_files, signals
-from .job_pickling import Shipment
 from .worker import Worker
+
+if TYPE_CHECKING:
+    from .job_pickling import Shipment
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,16 @@ from collections.abc import Callable
 from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import TYPE_CHECKING, Any
 
 from shmloader._base import native
 from shmloader._transport import Descriptor, Job, WorkerDiedError
 
 from . import signals, worker_main
-from .job_pickling import Shipment
+
+if TYPE_CHECKING:
+    from .job_pickling import Shipment
+    from .served_process import ServedProcess
 
 # How long workers have to finish their samples after a stop. Stock waits as long for one.
 GRACE_S = 5.0
@@ -76,18 +77,6 @@ def _terminate(port: native.ConsumerPort, popen: Any) -> None:
     popen._send_signal(signal.SIGTERM)
 
 
-def _send_signal(process: psutil.Process, number: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process.send_signal(number)
-
-
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 class WorkerProcess:
     """Owns the process, its port and the pipe for its stack. `close` frees them, started or not."""
 
@@ -96,8 +85,7 @@ class WorkerProcess:
         self.tickets = 0
         self.closed = False
         self.process: BaseProcess | None = None
-        # A fork server reports its children's deaths. If it dies itself, all of them seem dead.
-        self._orphan: psutil.Process | None = None
+        self._served: ServedProcess | None = None
         self._for_child = contextlib.ExitStack()
         self._own = contextlib.ExitStack()
         try:
@@ -143,19 +131,32 @@ class WorkerProcess:
             popen = process._popen
             popen.terminate = functools.partial(_terminate, self.port, weakref.proxy(popen))
             if method == "forkserver":
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    self._orphan = psutil.Process(process.pid)
-                    popen._send_signal = functools.partial(_send_signal, self._orphan)
+                from .served_process import ServedProcess  # It imports psutil, which is slow.
+
+                self._served = ServedProcess(process.pid)
+                if self._served.is_found:
+                    popen._send_signal = self._served.send_signal
         if method == "forkserver":
             wait_readable([self._stack_fd], 1.0)  # Its child does not inherit our signal mask.
+
+    @property
+    def pid(self) -> int:
+        if self.process is None or not self.process.pid:
+            raise ProcessLookupError("this DataLoader worker has not been started")
+        return self.process.pid
+
+    def interrupt(self) -> None:
+        """Sends SIGINT, unless the process has been reaped and its pid may be another's."""
+        if self.process is not None:
+            self.process._popen._send_signal(signal.SIGINT)  # type: ignore[attr-defined]
 
     def is_alive(self) -> bool:
         if self.process is None:
             return False
         if (code := self.process.exitcode) is not None:
-            return code == _UNKNOWN_EXIT and self._orphan is not None and _runs(self._orphan)
+            return code == _UNKNOWN_EXIT and self._served is not None and self._served.runs()
         try:
-            os.kill(self.process.pid or 0, 0)  # With SIGCHLD ignored there is never an exit code.
+            os.kill(self.pid, 0)  # With SIGCHLD ignored there is never an exit code.
         except (ProcessLookupError, PermissionError):
             return False
         return True
@@ -227,9 +228,9 @@ def end_all(workers: list[WorkerProcess], grace_s: float) -> list[WorkerProcess]
         worker.port.request_stop()
     try:
         for worker in wait_for_exit(workers, min(grace_s, SHORT_GRACE_S)):
-            if worker.process and worker.port.interrupted():
+            if worker.port.interrupted():
                 # Ctrl-C has led to this stop. As in stock, it raises inside the dataset.
-                os.kill(worker.process.pid or 0, signal.SIGINT)
+                worker.interrupt()
         busy = wait_for_exit(workers, deadline - time.monotonic(), signals.interrupt_is_waiting)
         for worker in busy:
             if worker.process:

@@ -2,6 +2,7 @@
 
 from . import codec, reducers
 from .arena import Arena, Descriptor
+from .death import Death
 from .failure import Failure, WorkerDiedError
 from .protocol import (
     BATCH,
@@ -38,6 +39,7 @@ __all__ = [
     "Answer",
     "Arena",
     "Clocks",
+    "Death",
     "Descriptor",
     "Failure",
     "Job",

@@ -13,7 +13,7 @@ from shmloader._loader.dispatcher import Dispatcher
 from shmloader._loader.epoch_plan import EpochPlan
 from shmloader._loader.pool_interface import Settings
 from shmloader._stats import Meter
-from shmloader._transport import BATCH, Answer, Clocks
+from shmloader._transport import BATCH, Answer, Clocks, Death
 
 
 class SimulatedPool:
@@ -60,7 +60,7 @@ class SimulatedPool:
         self.queues[worker_id], self.dead = [], None
 
     def describe_death(self, worker_id, in_hand):
-        return in_hand
+        return Death(worker_id, worker_id, 1, in_hand)
 
     def usage(self, worker_id):
         return worker_id, Clocks()
