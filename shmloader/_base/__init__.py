@@ -4,17 +4,13 @@ from . import cgroups, fields, machine, object_graph, rng, seeding, torch_privat
 from .arguments import require_callable, require_int
 from .digests import Incomparable, digest
 from .extension import AVAILABLE, HANDOFF, native
-from .fingerprint import Fingerprint
 from .patches import MAY_PATCH
-from .shadow import Shadows
 
 __all__ = [
     "AVAILABLE",
     "HANDOFF",
     "MAY_PATCH",
-    "Fingerprint",
     "Incomparable",
-    "Shadows",
     "cgroups",
     "digest",
     "fields",

@@ -280,14 +280,6 @@ def writes_to(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
-def plain_move(args: Any, kwargs: Any) -> torch.device | None:
-    """The device in the arguments of `Tensor.to`, if they ask for no other change."""
-    if kwargs.get("copy"):
-        return None
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
-    return device if dtype is None and memory_format is None else None
-
-
 def tensors_in(arguments: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 

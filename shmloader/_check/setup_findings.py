@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from shmloader._base import Fingerprint, machine
+from shmloader._base import machine
 from shmloader._fetch import dataset_state
 from shmloader._loader import options, resources, sampler_chain
 
@@ -86,15 +86,6 @@ def _unseen_changes(loader: DataLoader[Any], filled: set[str]) -> Iterator[Findi
     )
     if isinstance(dataset, IterableDataset):
         cure = "Turn persistent_workers off, or keep the value in a multiprocessing.Value."
-    started_with = getattr(loader._iterator, "dataset_at_start", None)
-    changes = (
-        started_with.unseen_by_workers(Fingerprint({"dataset": dataset})) if started_with else ()
-    )
-    for path in changes:
-        is_public = not any(name.startswith("_") for name in own_code.names_in(path))
-        if (code.uses(path) or is_public) and not {path, path.rpartition("[")[0]} & filled:
-            cause = f"{path} has changed since the persistent workers started. They never see that."
-            yield Finding("stale_attribute", cause, cure)
     for path, part in code.parts.items():
         method = None if "'s " in path else getattr(type(part), "set_epoch", None)
         for name in own_code.attributes_set_by(method, part):

@@ -5,11 +5,12 @@ Where the cause is in doubt, it says nothing.
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import os
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def for_collating(error: Exception, job: Job, samples: Any, indices: Any) -> str
         places = [f"dataset index {fields.brief(index)}" for index in indices]
     else:
         places = [f"position {position} of the batch" for position in range(len(samples))]
-    rows = [dict(_leaves(sample, "sample")) for sample in samples]
+    rows = [_leaves(sample) for sample in samples]
     is_default = job.collate_fn in (default_collate, numpy_collate)
     # Another collate_fn may cope with what the default one cannot, so there the error must agree.
     for words, cure in _faults(rows, places, job):
@@ -107,16 +108,10 @@ def for_collating(error: Exception, job: Job, samples: Any, indices: Any) -> str
     return ""
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """As the default collate sees them: to it, a dataclass is a leaf."""
-    if isinstance(value, Mapping):
-        for key, child in value.items():
-            yield from _leaves(child, f"{path}[{key!r}]")
-    elif isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
-        for position, child in enumerate(value):
-            yield from _leaves(child, f"{path}[{position}]")
-    else:
-        yield path, value
+def _leaves(sample: Any) -> dict[str, Any]:
+    """As the default collate sees them: to it, a dataclass is a leaf, and an empty list is none."""
+    found = fields.fields(sample, "sample", is_leaf=dataclasses.is_dataclass)
+    return {path: leaf for path, leaf in found if not isinstance(leaf, (Mapping, list, tuple))}
 
 
 def _faults(rows: list[dict[str, Any]], places: list[str], job: Job) -> Iterator[tuple[str, str]]:

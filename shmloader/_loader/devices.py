@@ -1,19 +1,20 @@
-"""Moves the tensors of a batch to a device, and keeps the batch's structure."""
+"""Moves the tensors of a batch to a device, on a side stream where the device has those."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
-import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shmloader._base import object_graph, torch_private
+from shmloader._base import fields, torch_private
+from shmloader._transport import BATCH, Answer
+
+from .stages import Pin, fail
 
 
 def require_device(given: Any) -> torch.device:
@@ -24,7 +25,7 @@ def require_device(given: Any) -> torch.device:
         device = torch.device(given)
         if device.type != _accelerator_type():
             torch.empty(0, device=device)
-        elif (device.index or 0) >= (count := torch.accelerator.device_count()):
+        elif (device.index or 0) >= (count := torch.get_device_module(device).device_count()):
             raise RuntimeError(f"this machine has {count} of that kind")
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
@@ -40,80 +41,91 @@ def _accelerator_type() -> str | None:
     return accelerator.type if accelerator else None
 
 
-def has_streams(device: torch.device) -> bool:
-    """MPS shares its memory with the CPU, and can neither pin nor run a second stream."""
-    return device.type == _accelerator_type() and device.type != "mps"
+class ToDevice:
+    """Runs on the loop's thread. Making one starts the accelerator."""
+
+    def __init__(self, device: torch.device, from_workers: bool) -> None:
+        # MPS shares its memory with the CPU, and can neither pin nor run a second stream.
+        self.has_streams = device.type == _accelerator_type() and device.type != "mps"
+        if self.has_streams and device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+        self._device, self._from_workers = device, from_workers
+
+    def pinning(self) -> Pin | None:
+        return Pin(_pin, self._device.index) if self.has_streams else None
+
+    def deliver(self, answer: Answer, upcoming: Callable[[], Iterable[Answer]]) -> None:
+        """Makes the batch ready on the current stream, and starts to copy the upcoming ones."""
+        self._start(answer)
+        if self.has_streams:
+            for later in upcoming():
+                self._start(later)
+        if answer.transfer is not None:
+            answer.transfer.hand_over()
+
+    def _start(self, answer: Answer) -> None:
+        if answer.kind != BATCH or answer.transfer is not None:
+            return
+        try:
+            # The modes of this `next()` must not reach a later batch.
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch_private.modes_set_aside())
+                if self.has_streams:
+                    stack.enter_context(_current(self._device))
+                    answer.transfer = stack.enter_context(
+                        _Transfer(self._device, self._from_workers)
+                    )
+                answer.value = fields.map_leaves(answer.value, self._move, _moves_itself)
+        except Exception as error:
+            fail(answer, error, f"while moving a batch to {self._device}")
+
+    def _move(self, leaf: Any) -> Any:
+        if not _moves_itself(leaf):
+            return leaf
+        if not (self._from_workers or isinstance(leaf, torch.Tensor)):
+            leaf = copy.copy(leaf)  # The dataset may keep it, and `to` may work in place.
+        return leaf if (moved := leaf.to(self._device)) is None else moved
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Gives `change` each tensor and each object with a `to`. What holds neither stays as it is."""
-    changed: dict[int, tuple[Any, Any]] = {}
-
-    def visit(part: Any) -> Any:
-        if type(part) in object_graph.SCALARS:
-            return part
-        if id(part) not in changed:
-            moves_itself = callable(getattr(type(part), "to", None))
-            changed[id(part)] = part, change(part) if moves_itself else _rebuilt(part, visit)
-        return changed[id(part)][1]
-
-    try:
-        return visit(value)
-    finally:
-        changed.clear()  # `visit` refers to itself, so this would wait for the collector.
+def _moves_itself(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None))
 
 
-def _rebuilt(value: Any, visit: Callable[[Any], Any]) -> Any:
-    parts: dict[Any, Any]
-    assign: Callable[[Any, Any, Any], None] = operator.setitem
-    if isinstance(value, Mapping):
-        parts = dict(value)
-    elif isinstance(value, (tuple, MutableSequence)) and not isinstance(value, bytearray):
-        parts = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        assign = object.__setattr__
-    else:
-        return value
-    moved = {key: new for key, part in parts.items() if (new := visit(part)) is not part}
-    if not moved:
-        return value
-    if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))([*(parts | moved).values()])
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return type(value)(parts | moved)  # type: ignore[call-arg]
-    twin = copy.copy(value)
-    if not isinstance(value, (dict, list)):  # It keeps its items in an attribute.
-        for name, store in getattr(twin, "__dict__", {}).items():
-            if isinstance(store, (dict, list)) and assign is not object.__setattr__:
-                vars(twin)[name] = copy.copy(store)
-    for key, part in moved.items():
-        assign(twin, key, part)
-    return twin
+def _pin(batch: Any) -> Any:
+    """As in stock, an object's own `pin_memory` wins."""
+
+    def pins_itself(value: Any) -> bool:
+        return callable(getattr(type(value), "pin_memory", None))
+
+    def pin(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return _pinned_copy(leaf) if _is_dense(leaf) else leaf
+        pinned = leaf.pin_memory() if pins_itself(leaf) else None
+        return leaf if pinned is None else pinned
+
+    return fields.map_leaves(batch, pin, pins_itself)
 
 
-def _is_plain(value: Any) -> bool:
-    is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-    return is_dense and not (value.requires_grad or value.is_nested or value.is_quantized)
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is just an array of values in CPU memory, of whatever class."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_special = is_wrapper or tensor.requires_grad or tensor.is_nested or tensor.is_quantized
+    return tensor.is_cpu and tensor.layout is torch.strided and not is_special
 
 
 def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Always a copy, because torch guards only memory that it pinned, and only against reuse."""
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    if type(tensor) is torch.Tensor:
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
 
 
-def pin_leaves(batch: Any) -> Any:
-    return map_leaves(batch, lambda leaf: _pinned_copy(leaf) if _is_plain(leaf) else leaf)
-
-
-def move(batch: Any, device: torch.device, is_ours: bool) -> Any:
-    """Unless it `is_ours`, the dataset may keep a part of the batch, which `to` must not change."""
-
-    def move_leaf(leaf: Any) -> Any:
-        leaf = leaf if is_ours or isinstance(leaf, torch.Tensor) else copy.copy(leaf)
-        return leaf if (moved := leaf.to(device)) is None else moved
-
-    return map_leaves(batch, move_leaf)
+def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Unlike setting the device and setting it back, this makes no context on the other one."""
+    if hasattr(torch.accelerator, "device_index"):  # From torch 2.8.
+        return torch.accelerator.device_index(device.index)
+    return torch.get_device_module(device).device(device)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -124,19 +136,15 @@ def _side_stream(device: torch.device) -> torch.Stream:
 
 @contextlib.contextmanager
 def _on(stream: torch.Stream) -> Iterator[None]:
-    index, before = (
-        torch.accelerator.current_device_index(),
-        torch.accelerator.current_stream(stream.device),
-    )
+    before = torch.accelerator.current_stream(stream.device)
     try:
         torch.accelerator.set_stream(stream)
         yield
     finally:
         torch.accelerator.set_stream(before)
-        torch.accelerator.set_device_index(index)
 
 
-class Transfer(TorchFunctionMode):
+class _Transfer(TorchFunctionMode):
     """One batch's copies. In this mode, each plain `tensor.to(device)` runs on the side stream.
 
     Any other operator runs as it would have, once the copies that it reads are handed over. So an
@@ -153,12 +161,21 @@ class Transfer(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_move = func is torch.Tensor.to and _is_plain(args[0])
-        if is_move and torch_private.plain_move(args[1:], kwargs) == self._device:
+        if func is torch.Tensor.to and _is_dense(args[0]) and self._is_plain_move(args[1:], kwargs):
             return self._copy(args[0])
         if any(id(tensor) in self._copies for tensor in torch_private.tensors_in((args, kwargs))):
             self.hand_over()
         return func(*args, **kwargs)
+
+    def _is_plain_move(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Takes the arguments of `to`. A move to another device always copies."""
+        device, *others = args or [kwargs.get("device")]
+        changes = [*others, *(kwargs.get(name) for name in ("dtype", "memory_format"))]
+        return (
+            isinstance(device, (str, int, torch.device))
+            and torch.device(device) == self._device
+            and all(change is None for change in changes)
+        )
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         source = tensor if self._is_ours and tensor.is_pinned() else _pinned_copy(tensor)

@@ -6,25 +6,31 @@ import contextlib
 import copy
 import itertools
 import multiprocessing
-import operator
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import AVAILABLE, machine, native, torch_private
+from shmloader._base import AVAILABLE, native, torch_private
 from shmloader._fetch import BatchRunner, CallerHost, NestedHost
-from shmloader._stats import CPU_READING_EVERY_S
-from shmloader._transport import BATCH, END, ERROR, Answer, Clocks
+from shmloader._transport import BATCH, END, ERROR, Answer, Task
 
-from . import bad_samples
+from .delivery import Delivery, raise_error
+from .devices import ToDevice
 from .epoch_plan import EpochPlan, plan_epoch
-from .iterator_base import LoaderIterator, raise_error, warn_of_stop_iteration
+from .feeder import Feeder
+from .iterator_base import LoaderIterator
 from .options import BadOption
-from .read_ahead import ReadAhead
 from .resources import resources_of
-from .stages import ToDevice
-from .stats import setup_of
+
+# As with workers, two batches at least are on their way while the loop has one.
+_LEAST_AHEAD = 3
 
 
 class InProcessIterator(LoaderIterator):
@@ -37,32 +43,33 @@ class InProcessIterator(LoaderIterator):
             detail = "timeout needs num_workers > 0: without workers it must be 0"
             raise BadOption(f"{torch_private.stocks_refusal(loader)}. {detail}")
         super().__init__(loader, plan.seed)
-        if resources_of(loader).tuner:  # The order must be as with workers.
+        owned = resources_of(loader)
+        if owned.tuner:  # The order must be as with workers.
             self._draw_again(loader, plan.seed)
         self._shard_in_place()
-        self._plan, job = plan, self._job(loader.worker_init_fn)
-        plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
-        if resources_of(loader).tuner:  # With workers, the sampler draws its seed by now.
+        self._open_epoch(loader, plan, workers=0)
+        if owned.tuner:  # With workers, the sampler draws its seed by now.
             plan.tasks = itertools.chain([*itertools.islice(plan.tasks, 1)], plan.tasks)
-        owned, setup = resources_of(loader), setup_of(loader, plan.options, workers=0)
-        self._meter = owned.meter = owned.meter.following(plan.epoch, 1, setup)
-        self._cpu_due_at = 0.0
+        job, device = self._job(loader.worker_init_fn), plan.options.device
         if loader.num_workers and multiprocessing.current_process().daemon:
             self._host = self._host or NestedHost(job, int(self._base_seed))
             self._pin_memory = False
-        device = plan.options.device
-        self._to_device = ToDevice(device, from_workers=False) if device else None
-        if self._to_device and self._to_device.can_run_ahead:  # It pins for itself.
-            self._pin_memory = False
         self._host = self._host or CallerHost()
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
-        self._meter.watch_caches(self._dataset)
-        self._reader: ReadAhead | None = None
+        to_device = ToDevice(device, from_workers=False) if device else None
+        if to_device and to_device.has_streams:  # It pins for itself.
+            self._pin_memory = False
+        self._delivery = Delivery(plan, self._meter, self._is_iterable, to_device)
+        self._threads: _Threads | None = None
+        self._ahead: deque[Task] | None = None
         if plan.options.fetch_concurrency:
             self._host.has_warned_of_threads = True  # The loader did, when it was built.
+            owned.lifetimes.add(threads := _Threads(self._runner))
+            self._threads = threads
             # Inside another loader's worker, our worker info holds only while a batch is made.
-            self._reader = ReadAhead(plan, self._runner, window=0 if loader.num_workers else 1)
-            resources_of(loader).lifetimes.add(self._reader)
+            self._ahead = None if loader.num_workers else deque()
+        encode = tuple if self._ahead is None else _as_it_is_now
+        self._feeder = Feeder(plan, self._is_iterable, itertools.count(), encode)
         for replay in plan.replays(0):
             with contextlib.suppress(Exception):  # The loop had this error before the resume.
                 self._runner.run(*replay)
@@ -71,98 +78,100 @@ class InProcessIterator(LoaderIterator):
         InProcessIterator.__init__(self, loader, plan_epoch(loader))
 
     def _next_data(self) -> Any:
-        asked_at, plan, reader = perf_counter(), self._plan, self._reader
-        while True:
-            if (pulled := reader.next_task() if reader else next(plan.tasks, None)) is None:
-                self._finish()
-                raise StopIteration
-            batch_index, indices = pulled
-            if self._is_iterable:
-                batch_index = plan.next_in_lane(0)
-            try:
-                param = reader.param() if reader else plan.param(batch_index)
-                before = machine.cpu_times() if asked_at >= self._cpu_due_at else None
-                loading_at = perf_counter()
-                kind, batch, snapshot, bad = self._runner.run(batch_index, indices, param)
-                seconds = perf_counter() - loading_at
-                if before:
-                    self._note_cpu(before, seconds)
-                if bad:
-                    self._admit(Answer(kind, 0, bad=bad))
-                if self._pin_memory or self._to_device:
-                    batch = self._pin_and_move(batch)
-            except BaseException as error:
-                self._on_error(error, batch_index, indices)
-                raise
-            snapshot = snapshot and copy.deepcopy(snapshot)
-            if kind == END:
-                plan.lane_ended(0, snapshot)
-                self._finish()
-                raise StopIteration
-            if kind == BATCH:
-                self._record(asked_at, loading_at, seconds, batch_index, indices, batch)
-            plan.delivered(batch_index, 0, snapshot, len(bad))
-            if kind == BATCH:
-                return batch
-
-    def _pin_and_move(self, batch: Any) -> Any:
-        started = perf_counter()
-        if self._pin_memory:
-            batch = torch_private.pin(batch)
-        if self._to_device:
-            batch = self._to_device.at_once(batch)
-        self._meter.device_s += perf_counter() - started
-        return batch
-
-    def _admit(self, answer: Answer) -> None:
-        bad_samples.admit(answer, self._plan, self._meter)
-        if answer.kind == ERROR:
-            raise_error(answer)
-
-    def _on_error(self, error: BaseException, batch_index: int, indices: Any) -> None:
-        if isinstance(error, StopIteration):
-            warn_of_stop_iteration(self._runner.explain(error, indices))
-            self._finish()
-        elif isinstance(error, Exception):
-            self._plan.failed(batch_index, 0)
-            # Otherwise the error is as in stock, whose traceback shows the sample.
-            with contextlib.suppress(Exception):
-                note = self._runner.explain(error, indices, only_with_cure=not self._reader)
-                if note and note not in (notes := getattr(error, "__notes__", [])):
-                    vars(error)["__notes__"] = [*notes, note]
-        elif self._reader:
-            self._reader.interrupted()
-
-    def _finish(self) -> None:
-        self._plan.finish()
-        self._meter.finish()
-        self._meter.is_complete = True
-        if self._reader:
-            self._reader.stop()
+        asked_at, ahead = perf_counter(), self._ahead
+        if self._threads:
+            self._threads.require_running()
+        while task := self._feeder.pull() if ahead is None else self._read_ahead(ahead):
+            answer = task.answer or self._make(task)
+            if ahead:  # Only now, so that the loop gets this batch if it goes on after Ctrl-C.
+                ahead.popleft()
+            if self._delivery.admit(task, answer, asked_at):
+                return answer.value if answer.kind == BATCH else raise_error(answer)
+            if answer.kind == END:
+                break
+        self._close_epoch()
+        if self._threads:
+            self._threads.finish()
         self._lender.rest()  # An idle loader keeps nothing.
+        raise StopIteration
 
-    def _note_cpu(self, before: tuple[float, float], seconds: float) -> None:
-        """Tells computing from waiting, for a sample of the batches."""
-        meter, (cpu_s, queued_s) = self._meter, map(operator.sub, machine.cpu_times(), before)
-        sample = seconds, min(cpu_s, seconds), max(seconds - cpu_s - queued_s, 0.0)
-        meter.sampled = tuple(map(operator.add, meter.sampled, sample))
-        self._cpu_due_at = perf_counter() + CPU_READING_EVERY_S - seconds
+    def _read_ahead(self, ahead: deque[Task]) -> Task | None:
+        """The next task. Its samples, and those of the tasks after it, are on the threads."""
+        feeder = self._feeder
+        for task in [feeder.pull()] if ahead else feeder.first_tasks(_LEAST_AHEAD, workers=1):
+            if task is not None:
+                ahead.append(task)
+                if task.answer is None:
+                    self._runner.prefetch(*task.body)
+        return ahead[0] if ahead else None
 
-    def _record(
-        self,
-        asked_at: float,
-        loading_at: float,
-        seconds: float,
-        batch_index: int,
-        indices: Any,
-        batch: Any,
-    ) -> None:
-        meter, collate_s = self._meter, self._runner.collate_s
-        nbytes, fetch_s = native.count_bytes(batch) if AVAILABLE else 0, seconds - collate_s
-        meter.count(asked_at, batch_index, 0, nbytes, seconds, (loading_at, fetch_s, collate_s))
-        times = meter.times[0]  # Clocks() itself would cost a fortieth of a small batch.
-        meter.times[0] = tuple.__new__(
-            Clocks, (times[0] + fetch_s, times[1] + collate_s, *times[2:])
-        )
-        if seconds > meter.slow_s:
-            meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else lambda: indices)
+    def _make(self, task: Task) -> Answer:
+        meter, runner, began_at = self._meter, self._runner, perf_counter()
+        meter.begin_making(began_at)
+        try:
+            kind, batch, snapshot, bad = runner.run(*task.body)
+            seconds = perf_counter() - began_at
+            timing = meter.end_making(began_at, seconds, runner.collate_s)
+            if self._pin_memory:
+                batch = torch_private.pin(batch)
+                meter.device_s += perf_counter() - began_at - seconds
+        except Exception as error:
+            self._explain(error, task)
+            return Answer(ERROR, task.id, value=error)
+        except BaseException:
+            if runner.managed:  # No more samples start unless the loop goes on.
+                runner.managed.cancel()
+            raise
+        nbytes = native.count_bytes(batch) if AVAILABLE else 0
+        snapshot = snapshot and copy.deepcopy(snapshot)
+        return Answer(kind, task.id, None, seconds, nbytes, timing, 0, batch, snapshot, bad)
+
+    def _explain(self, error: Exception, task: Task) -> None:
+        """A plain error is as in stock, whose traceback shows the sample."""
+        is_plain = not (self._threads or isinstance(error, StopIteration))
+        with contextlib.suppress(Exception):
+            note = self._runner.explain(error, task.indices(), only_with_cure=is_plain)
+            if note and note not in (notes := getattr(error, "__notes__", [])):
+                vars(error)["__notes__"] = [*notes, note]
+
+
+def _as_it_is_now(work: tuple[int, Any, Any]) -> tuple[int, Any, Any]:
+    """A sampler may fill the same container again for its next batch."""
+    batch_index, indices, param = work
+    if isinstance(indices, torch.Tensor):
+        indices = indices.clone()
+    elif isinstance(indices, (list, dict, deque, np.ndarray)):
+        indices = copy.copy(indices)
+    return batch_index, indices, param
+
+
+class _Threads:
+    """Ends the threads of `fetch_concurrency` with the epoch, the iterator or the loader."""
+
+    def __init__(self, runner: BatchRunner) -> None:
+        self._runner, self._pid = runner, os.getpid()
+        self._is_finished = self._is_closed = False
+
+    def require_running(self) -> None:
+        if self._pid != os.getpid():
+            raise RuntimeError(
+                "This iterator's threads belong to the process that made it. Iterate the loader "
+                "again."
+            )
+        if self._is_closed:
+            raise RuntimeError("This DataLoader was closed. Iterate the loader again.")
+
+    def finish(self) -> None:
+        self._is_finished = True
+        if self._runner.managed and self._pid == os.getpid():
+            self._runner.managed.close(wait=False)
+
+    def close(self) -> None:
+        self._is_closed = self._is_closed or not self._is_finished
+        self.finish()
+
+    ask_to_stop = close  # `loader.close()` calls both, as on a Lifetime.
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then, this module's globals may be gone.
+            self.finish()

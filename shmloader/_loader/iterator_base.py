@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 from shmloader._base import torch_private
-from shmloader._transport import Answer, Job
+from shmloader._transport import Job
+
+from .epoch_plan import EpochPlan
+from .resources import resources_of
+from .stats import setup_of
 
 
 class LoaderIterator(torch_private.BaseIterator):
@@ -15,24 +20,16 @@ class LoaderIterator(torch_private.BaseIterator):
         loading = self._is_iterable, self._auto_collation, self._collate_fn, self._drop_last
         return Job(self._dataset, *loading, init_fn, self._num_workers, self._shared_seed)
 
+    def _open_epoch(self, loader: DataLoader[Any], plan: EpochPlan, workers: int) -> None:
+        """Comes once the seeds are drawn."""
+        plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
+        owned, setup = resources_of(loader), setup_of(loader, plan.options, workers)
+        self._plan = plan
+        self._meter = owned.meter = owned.meter.following(plan.epoch, max(workers, 1), setup)
+        self._meter.watch_caches(self._dataset)
 
-def warn_of_stop_iteration(detail: str) -> None:
-    warnings.warn(
-        "The dataset or collate_fn raised StopIteration, which ends a loop over the loader early. "
-        f"Raise another exception for a sample that cannot be loaded.\n{detail}",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-
-
-def raise_error(answer: Answer) -> None:
-    if isinstance(answer.value, StopIteration):
-        warn_of_stop_iteration(str(answer.value))
-    if isinstance(answer.value, MemoryError) and sys.version_info < (3, 11):
-        # There, Python crashes if it collects garbage while it frees one, as stopping the workers
-        # of the traceback's iterator may make it. In a cycle, the collector itself frees it.
-        vars(answer.value)["_itself"] = answer.value
-    try:
-        raise answer.value
-    finally:
-        answer.value = None  # Or a cycle through these frames would keep the workers alive.
+    def _close_epoch(self) -> None:
+        """The loop has had every batch."""
+        self._plan.finish()
+        self._meter.finish()
+        self._meter.is_complete = True

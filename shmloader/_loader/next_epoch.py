@@ -1,116 +1,170 @@
-"""Guesses a loader's next epoch: it expects the program to do between epochs what it did before."""
+"""For `prefetch_next_epoch`: whether the workers can be kept, and the next epoch's first tasks."""
 
 from __future__ import annotations
 
-import warnings
+import contextlib
+import copy
+import dataclasses
+import itertools
+import time
 import weakref
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import Fingerprint, rng
+from shmloader._base import Incomparable, digest, torch_private
+from shmloader._transport import Start, codec
 
-from .head_start import Guess
-from .rehearsal import Interlude, epochs_of, generators_of, rehearse
+from . import known_samplers
+from .epoch_plan import EpochPlan, epoch_counter, plan_epoch
+from .iterator_base import LoaderIterator
+from .options import Options, asked_to_persist
 
-_MISSES_BEFORE_WARNING = 3
-_MOST_DRAWS = 1 << 14
-_OTHER_ORDER = (
-    "the order, the epoch or a value of batch_param_fn was not the one that it expected. If the "
-    "loop seeds or draws from torch's global generator, give the loader its own: "
-    "generator=torch.Generator().manual_seed(0)"
-)
+_LEAST_DIGEST_S = 0.05  # About what forking new workers costs.
+_CHANGED = "the dataset, collate_fn or worker_init_fn had changed"
 
 
 class NextEpoch:
-    """The head start's `Guesser`. It outlives a pool."""
-
-    base_seed = rank = 0  # Those of the iterator.
+    """It outlives a pool. `obstacle` says why the coming epoch has no head start."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = weakref.ref(loader)  # The loader owns us.
-        self._interlude: Interlude | None = None
-        self._epochs_at_start = epochs_of(loader)
-        self._at_guess: tuple[list[int | None], list[bytes]] | None = None
-        # The dataset as the workers got it, and as it was once the sampler had started.
-        self._at_fork = self._in_epoch = Fingerprint({})
-        self._at_judging: Fingerprint | None = None  # It is as good, and takes a millisecond.
-        self._misses = 0
-        self._has_warned = False
+        self.obstacle: str | None = "it is the first"
+        self.rank = 0
+        # By how much the program raises each of `_epochs_of` between epochs.
+        self._steps: list[int] | None = None
+        self._epochs_at_start = _epochs_of(loader)
+        self._epochs_at_end: list[int | None] | None = None
+        self._at_fork: bytes | None = None  # None if the dataset cannot be compared.
+        self._why_not_compared = ""
+        self._digest_s = self._failed_limit_s = 0.0
+        self._limit_s = _LEAST_DIGEST_S
 
     def epoch_begins(self, loader: DataLoader[Any]) -> None:
         """Comes before its first draw."""
-        self._epochs_at_start, self._at_judging = epochs_of(loader), None
-        if self._at_guess is not None:
-            (epochs, states), self._at_guess = self._at_guess, None
-            pairs = zip(epochs, self._epochs_at_start, strict=False)
-            self._interlude = Interlude(
-                [step if (step := (now or 0) - (then or 0)) >= 0 else 1 for then, now in pairs],
-                list(map(_count_draws, generators_of(loader), states)),
-            )
+        self._epochs_at_start = _epochs_of(loader)
+        if self._epochs_at_end is not None:
+            pairs = zip(self._epochs_at_end, self._epochs_at_start, strict=False)
+            steps = [(now or 0) - (then or 0) for then, now in pairs]
+            self._steps, self._epochs_at_end = [1 if step < 0 else step for step in steps], None
 
     def workers_started(self, loader: DataLoader[Any]) -> None:
-        self._at_fork = _fingerprint(loader)
+        self._at_fork, began_at = None, time.perf_counter()
+        self._must_compare = not asked_to_persist(loader)
+        if self._must_compare and self._limit_s >= 2 * self._failed_limit_s:
+            try:
+                self._at_fork = digest(_job_of(loader), self._limit_s)
+            except Incomparable as error:
+                self._failed_limit_s = self._limit_s
+                self._why_not_compared = (
+                    f"the dataset could not be checked for changes: {error}. If it never changes, "
+                    "set persistent_workers=True"
+                )
+        self._digest_s = time.perf_counter() - began_at
 
-    def needs_new_workers(self, loader: DataLoader[Any]) -> bool:
-        """Comes when they would start without the option: a sampler may have set the dataset."""
-        if changes := self._at_fork.unseen_by_workers(_fingerprint(loader)):
-            self._missed(changes)
-        return bool(changes)
+    def new_workers_took(self, seconds: float) -> None:
+        """To their first batch. Comparing the dataset is worth no more than that."""
+        self._limit_s = max(seconds - self._digest_s, _LEAST_DIGEST_S)
 
-    def epoch_has_begun(self, loader: DataLoader[Any]) -> None:
-        """What the sampler has just written to shared memory must not pass for a worker's."""
-        self._in_epoch, self._at_judging = self._at_judging or _fingerprint(loader), None
+    def take_obstacle(self) -> str:
+        obstacle, self.obstacle = self.obstacle, None
+        return obstacle or "its workers had not reached the end of an epoch before it"
 
-    def guess(self, count: int) -> Guess | None:
-        if (loader := self._loader()) is None:
+    def can_keep_workers(self) -> bool:
+        if self._at_fork is None and self._must_compare:
+            self.obstacle = self._why_not_compared
+            return False
+        return True
+
+    def is_as_workers_have_it(self, loader: DataLoader[Any]) -> bool:
+        if not self._must_compare:
+            return True
+        if not self.can_keep_workers():
+            return False
+        with contextlib.suppress(Incomparable):
+            if digest(_job_of(loader), 4 * self._limit_s) == self._at_fork:
+                return True
+        self.obstacle = _CHANGED
+        return False
+
+    def first_tasks(self, count: int) -> tuple[Start, list[tuple[int, bytes]]] | None:
+        """Worker 0's start, and each task's index and body. Comes once the sampler has ended."""
+        loader: Any = self._loader()
+        if loader is None:
             return None
-        epochs = epochs_of(loader)
-        self._at_guess = epochs, list(map(rng.get_state, generators_of(loader)))
-        # At first, it expects a `set_epoch`, unless the sampler has advanced by itself.
-        pairs = zip(self._epochs_at_start, epochs, strict=False)
-        interlude = self._interlude or Interlude([int(then == now) for then, now in pairs], [])
-        try:
-            return rehearse(loader, interlude, self.base_seed, self.rank, count)
-        except Exception as error:
-            self._warn(f"it cannot work out the next order ({type(error).__name__}: {error})")
-            return None
+        self._epochs_at_end = _epochs_of(loader)
+        unknown = known_samplers.unknown_in(torch_private.index_sampler(loader))
+        if unknown is not None:
+            self.obstacle = f"its sampler, a {type(unknown).__name__}, runs only as an epoch starts"
+        elif loader.batch_param_fn is not None:
+            self.obstacle = "batch_param_fn runs only once an epoch has started"
+        elif self.is_as_workers_have_it(loader):
+            try:
+                return self._start_a_copy(loader, count)
+            except Exception as error:
+                self.obstacle = f"its order could not be computed ({error!r})"
+        return None
 
-    def epoch_ended(self) -> None:
-        self._in_epoch.ignore_what_workers_write()
-
-    def judge(self, is_right: bool) -> bool:
-        loader = self._loader()
-        assert loader is not None  # It is starting an epoch.
-        self._at_judging = _fingerprint(loader)
-        changes = self._in_epoch.changes_to(self._at_judging)
-        if is_usable := is_right and not changes:
-            self._misses = 0
-        else:
-            self._missed(changes)
-        return is_usable
-
-    def _missed(self, changes: list[str]) -> None:
-        self._misses += 1
-        if self._misses >= _MISSES_BEFORE_WARNING:
-            reason = f"{changes[0]} had changed" if changes else _OTHER_ORDER
-            self._warn(f"it threw its work away {self._misses} times in a row. Last, {reason}")
-
-    def _warn(self, reason: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"prefetch_next_epoch gains nothing here: {reason}.", stacklevel=2)
+    def _start_a_copy(self, loader: Any, count: int) -> tuple[Start, list[tuple[int, bytes]]]:
+        twin = _copy_with_own_samplers(loader)
+        # At first it expects a `set_epoch`, unless the sampler has advanced by itself.
+        pairs = zip(self._epochs_at_start, _epochs_of(loader), strict=False)
+        _advance_epochs(twin, self._steps or [int(then == now) for then, now in pairs])
+        plan = plan_epoch(twin)
+        with shuffling_for(twin, plan):
+            if plan.seed is None and not asked_to_persist(twin):
+                if twin.generator in (None, torch.default_generator):
+                    vars(twin)["generator"] = torch.Generator()
+                LoaderIterator(twin)  # It draws the workers' seed, as the real epoch will.
+            sampler = torch_private.index_sampler(twin) if plan.seed is None else ()
+            plan.open(twin, iter(sampler), base_seed=0, rank=self.rank)
+            tasks = itertools.islice(plan.tasks, count)
+            return plan.start(0), [(n, codec.dumps((n, indices, None))) for n, indices in tasks]
 
 
-def _fingerprint(loader: DataLoader[Any]) -> Fingerprint:
-    names = ("dataset", "collate_fn", "worker_init_fn")
-    return Fingerprint({name: getattr(loader, name) for name in names}, avoid=loader)
+def shuffling_for(loader: Any, plan: EpochPlan) -> contextlib.AbstractContextManager[None]:
+    """For the start of an epoch. The order must not depend on what the loop draws."""
+    sampler = torch_private.index_sampler(loader)
+    has_option = plan.seed is None and Options.of(loader).prefetch_next_epoch
+    if not (has_option and known_samplers.shuffles_from_global(sampler)):
+        return contextlib.nullcontext()
+    if vars(loader).get("_own_generator") is None:
+        seed = int(torch.randint(2**62, ()))
+        loader._own_generator = torch.Generator().manual_seed(seed)
+    return known_samplers.shuffling_from(sampler, loader._own_generator)
 
 
-def _count_draws(generator: torch.Generator, since: bytes) -> int:
-    """0 if it was seeded anew, or has gone too far to tell."""
-    if (now := rng.get_state(generator)) == since:
-        return 0
-    stream = rng.upcoming_bytes(generator, since, _MOST_DRAWS)
-    return max(stream.find(rng.upcoming_bytes(generator, now, 16)), 0)
+def _job_of(loader: DataLoader[Any]) -> tuple[Any, ...]:
+    return loader.dataset, loader.collate_fn, loader.worker_init_fn
+
+
+def _epochs_of(loader: DataLoader[Any]) -> list[int | None]:
+    """The one that the loader was given, and then each sampler's."""
+    samplers = known_samplers.layers(torch_private.index_sampler(loader))
+    found = [epoch_counter(loader).given, *(getattr(each, "epoch", None) for each in samplers)]
+    return [int(epoch) if isinstance(epoch, Integral) else None for epoch in found]
+
+
+def _advance_epochs(twin: Any, steps: list[int]) -> None:
+    given, *epochs = _epochs_of(twin)
+    if given is not None:
+        twin._epochs.given = given + steps[0]
+    samplers = known_samplers.layers(torch_private.index_sampler(twin))
+    for sampler, epoch, step in zip(samplers, epochs, steps[1:], strict=False):
+        if epoch is not None:
+            sampler.epoch = epoch + step
+
+
+def _copy_with_own_samplers(loader: Any) -> Any:
+    """Of our own class, so that none of a subclass's code runs."""
+    ours = next(cls for cls in type(loader).__mro__ if cls.__module__.startswith("shmloader."))
+    twin: Any = object.__new__(ours)
+    state, generators = vars(twin), {id(torch.default_generator): torch.default_generator}
+    state.update(vars(loader), _epochs=dataclasses.replace(loader._epochs), pin_memory=False)
+    for name in state.keys() & {"generator", "_own_generator"}:
+        state[name] = copy.deepcopy(state[name], generators)
+    for name in ("sampler", "batch_sampler"):
+        state[name] = known_samplers.clone(state[name], generators)
+    return twin

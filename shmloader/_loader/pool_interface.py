@@ -8,9 +8,10 @@ from typing import Protocol
 
 from shmloader._transport import Clocks, Death, Start, Task
 
+from .devices import ToDevice
 from .hangs import HangWatch
 from .receiver import AnswerSource
-from .stages import Pin, ToDevice
+from .stages import Pin
 
 
 class Pool(Protocol):

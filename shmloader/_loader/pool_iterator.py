@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import multiprocessing
@@ -16,21 +15,22 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import Fingerprint, torch_private
+from shmloader._base import torch_private
 from shmloader._pool import ProcessPool
 from shmloader._transport import BATCH, WorkerDiedError
 
+from .delivery import raise_error
+from .devices import ToDevice
 from .dispatcher import Dispatcher
 from .epoch_plan import EpochPlan, plan_epoch
 from .in_process_iterator import InProcessIterator
-from .iterator_base import LoaderIterator, raise_error
+from .iterator_base import LoaderIterator
 from .lifetime import CLOSED, INTERRUPTED, Lifetime
-from .next_epoch import NextEpoch
+from .next_epoch import NextEpoch, shuffling_for
 from .options import Options, asked_to_persist
 from .pool_interface import Settings
 from .resources import resources_of
-from .stages import Pin, ToDevice
-from .stats import setup_of
+from .stages import Pin
 
 _MEASURE_EVERY_S = 1.0
 
@@ -40,50 +40,48 @@ class PoolIterator(LoaderIterator):
 
     def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
         self._asked_at = perf_counter()
-        self._guesser: NextEpoch | None = None
+        self._forecast: NextEpoch | None = None
         self._life = Lifetime(resources_of(loader).rings)
         resources_of(loader).lifetimes.add(self._life)
-        self._life.exclusively(self._start_workers, loader, plan)
+        with shuffling_for(loader, plan):
+            super().__init__(loader, plan.seed)
+            self._life.exclusively(self._start_workers, loader, plan)
 
-    def _start_workers(
-        self, loader: DataLoader[Any], plan: EpochPlan, has_drawn: bool = False
-    ) -> None:
+    def _start_workers(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
+        """Comes once stock's base class has read the options and drawn the seed."""
         life, options, tuner = self._life, Options.of(loader), resources_of(loader).tuner
         life.ending, life.asked = INTERRUPTED, None
-        if not has_drawn:
-            super().__init__(loader, plan.seed)
         self._started_with = _fixed_for_a_pool(loader)
-        if asked_to_persist(loader):
-            with contextlib.suppress(Exception):  # Only `check` reads it.
-                self.dataset_at_start = Fingerprint({"dataset": loader.dataset})
         tuner = tuner if tuner and tuner.is_elastic else None
         count = self._num_workers = int(self._num_workers)
         job = self._job(self._after_sharding(loader.worker_init_fn))
         job = dataclasses.replace(job, num_workers=tuner.ceiling if tuner else count)
         context = loader.multiprocessing_context or torch.multiprocessing
-        to_device = ToDevice(options.device, from_workers=True) if options.device else None
-        settings = Settings(
-            job.num_workers,
-            depth := loader.prefetch_factor or 2,
-            loader.in_order,
-            self._timeout,
-            int(self._base_seed),
-            self._is_iterable,
-            (to_device and to_device.pinning()) or self._stocks_pinning(),
-            to_device,
-            context.get_start_method() == "fork",
-            resources_of(loader).hangs,
-        )
+        depth = loader.prefetch_factor or 2
         ring_bytes, batch_size = int(options.initial_ring_bytes or 0), loader.batch_size or 1024
         life.pool = ProcessPool(job, context, life.rings, ring_bytes, depth, batch_size)
         try:
-            life.pool.add(count, settings.base_seed)
-            if not options.prefetch_next_epoch:
-                self._guesser = None
+            life.pool.add(count, int(self._base_seed))
+            if options.prefetch_next_epoch:
+                self._forecast = self._forecast or NextEpoch(loader)
+                self._forecast.workers_started(loader)
             else:
-                self._guesser = self._guesser or NextEpoch(loader)
-                self._guesser.workers_started(loader)
-            life.dispatcher = Dispatcher(life.pool, settings, tuner, self._guesser)
+                self._forecast = None
+            # Only now, as in stock: a worker that is forked once CUDA has started cannot use it.
+            to_device = ToDevice(options.device, from_workers=True) if options.device else None
+            settings = Settings(
+                most_workers=job.num_workers,
+                prefetch_factor=depth,
+                in_order=loader.in_order,
+                timeout_s=self._timeout,
+                base_seed=int(self._base_seed),
+                is_iterable=self._is_iterable,
+                pin=(to_device and to_device.pinning()) or self._stocks_pinning(),
+                to_device=to_device,
+                is_forked=context.get_start_method() == "fork",
+                hangs=resources_of(loader).hangs,
+            )
+            life.dispatcher = Dispatcher(life.pool, settings, tuner, self._forecast)
             if life.asked:
                 raise CLOSED()
             self._begin_epoch(loader, plan, life.dispatcher, is_first=True)
@@ -94,8 +92,7 @@ class PoolIterator(LoaderIterator):
     def _stocks_pinning(self) -> Pin | None:
         if not self._pin_memory:
             return None
-        pin = torch_private.pin
-        return Pin(pin, torch.accelerator.current_device_index())
+        return Pin(torch_private.pin, torch.accelerator.current_device_index())
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         if self._life.pid == os.getpid():
@@ -106,20 +103,26 @@ class PoolIterator(LoaderIterator):
             PoolIterator.__init__(self, loader, plan_epoch(loader))
 
     def _next_epoch(self, loader: DataLoader[Any]) -> None:
-        life, guesser, self._asked_at = self._life, self._guesser, perf_counter()
+        life, forecast, self._asked_at = self._life, self._forecast, perf_counter()
         resources_of(loader).tune(loader)
-        is_stale = self._started_with != _fixed_for_a_pool(loader)
-        if guesser:
-            guesser.epoch_begins(loader)
-        plan, has_drawn = plan_epoch(loader), False
-        if guesser and not asked_to_persist(loader):  # All must be as with new workers.
-            LoaderIterator.__init__(self, loader, plan.seed)
-            has_drawn = True
-            is_stale |= guesser.needs_new_workers(loader)
-        if life.dispatcher is None or life.dispatcher.is_torn or life.asked or is_stale:
-            life.end(INTERRUPTED)
-            return self._start_workers(loader, plan, has_drawn)
-        self._begin_epoch(loader, plan, life.dispatcher, is_first=False)
+        dispatcher = life.dispatcher
+        if dispatcher and (dispatcher.ledger.is_torn or life.asked):
+            dispatcher = None
+        if self._started_with != _fixed_for_a_pool(loader):
+            dispatcher = None
+        if forecast:
+            forecast.epoch_begins(loader)
+            if self._has_new_workers and self._meter.first:
+                forecast.new_workers_took(self._meter.first_at - self._meter.began_at)
+        with shuffling_for(loader, plan := plan_epoch(loader)):
+            if dispatcher is None or (forecast and not asked_to_persist(loader)):
+                LoaderIterator.__init__(self, loader, plan.seed)
+            # Only now, because a sampler may change the dataset as it starts.
+            if dispatcher and (forecast is None or forecast.is_as_workers_have_it(loader)):
+                self._begin_epoch(loader, plan, dispatcher, is_first=False)
+            else:
+                life.end(INTERRUPTED)
+                self._start_workers(loader, plan)
 
     def _begin_epoch(
         self, loader: DataLoader[Any], plan: EpochPlan, dispatcher: Dispatcher, is_first: bool
@@ -130,19 +133,15 @@ class PoolIterator(LoaderIterator):
             self._life.end(INTERRUPTED)
             raise
         self._draw_again(loader, plan.seed)
-        plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
-        owned, self._plan = resources_of(loader), plan
-        setup = setup_of(loader, plan.options, int(loader.num_workers))
-        self._meter = owned.meter = owned.meter.following(plan.epoch, len(self._workers), setup)
-        self._meter.began_at = self._asked_at
-        if self._guesser:
-            self._guesser.base_seed, self._guesser.rank = int(self._base_seed), self._rank
-        self._meter.watch_caches(self._dataset)
-        owned.rings.begin_epoch()
-        failed = dispatcher.begin(plan, self._meter, None if is_first else self._shared_seed)
-        if self._guesser:
-            self._guesser.epoch_has_begun(loader)
-        self._life.ending, self._meter.start_s = None, perf_counter() - self._asked_at
+        self._open_epoch(loader, plan, len(self._workers))
+        meter, self._has_new_workers = self._meter, is_first
+        meter.began_at = self._asked_at
+        self._life.rings.begin_epoch()
+        failed = dispatcher.begin(plan, meter, None if is_first else self._shared_seed)
+        if self._forecast:
+            self._forecast.rank, obstacle = self._rank, self._forecast.take_obstacle()
+            meter.no_head_start = None if meter.batches_begun_early else obstacle
+        self._life.ending, meter.start_s = None, perf_counter() - self._asked_at
         if failed is not None:
             raise_error(failed)  # Stock raises a sampler's first error from iter().
 
@@ -156,7 +155,7 @@ class PoolIterator(LoaderIterator):
 
     def _deliver(self) -> Any:
         life = self._life
-        if life.dispatcher is not None and life.dispatcher.is_torn:
+        if life.dispatcher is not None and life.dispatcher.ledger.is_torn:
             life.end(INTERRUPTED)
         if life.ending is not None:
             raise life.ending()
@@ -176,14 +175,12 @@ class PoolIterator(LoaderIterator):
         return answer.value if answer.kind == BATCH else raise_error(answer)
 
     def _finish(self, dispatcher: Dispatcher) -> None:
-        self._plan.finish()
-        self._meter.finish()
-        self._meter.is_complete = True
-        if self._persistent_workers:
+        self._close_epoch()
+        if self._persistent_workers and (not self._forecast or self._forecast.can_keep_workers()):
             return self._life.rings.rest(len(self._workers))
         # The last chance to read their memory, but too slow for each of many short epochs.
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:
-            dispatcher.measure()
+            dispatcher.supervisor.measure()
         self._life.end(StopIteration)
 
     # Other libraries use these three, as they would on stock's iterator.

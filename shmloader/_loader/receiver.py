@@ -11,7 +11,7 @@ import torch
 from shmloader._base import native, torch_private
 from shmloader._transport import Answer
 
-from .stages import Stage, run_stages
+from .stages import Pin, run_stages
 
 # A wait ends this often, to notice signals and the deaths that close no descriptor.
 POLL_S = 0.25
@@ -31,24 +31,24 @@ class AnswerSource(Protocol):
 class BackgroundReceiver:
     """An `AnswerSource` whose answers have been through the stages."""
 
-    def __init__(self, source: AnswerSource, stages: list[Stage], device_index: int) -> None:
+    def __init__(self, source: AnswerSource, pin: Pin) -> None:
         self._answers: deque[Answer] = deque()
         self._changed = threading.Event()
         self._closing = self._hung_up = False
         self._error: Exception | None = None
         self._thread = threading.Thread(
-            target=self._run, args=(source, stages, device_index), name="shmloader-pin", daemon=True
+            target=self._run, args=(source, pin), name="shmloader-pin", daemon=True
         )
         self._thread.start()
 
-    def _run(self, source: AnswerSource, stages: list[Stage], device_index: int) -> None:
+    def _run(self, source: AnswerSource, pin: Pin) -> None:
         try:
             torch.set_num_threads(1)
             torch_private.name_thread("pt_data_pin")
-            torch.accelerator.set_device_index(device_index)
+            torch.accelerator.set_device_index(pin.device_index)
             while not self._closing and not self._hung_up:
                 if (ready := source.poll(POLL_S)) >= 0:
-                    self._answers.append(run_stages(stages, source.take(ready)))
+                    self._answers.append(run_stages(source.take(ready), pin))
                 self._hung_up = ready == native.HUNG_UP
                 self._changed.set()
         except Exception as error:

@@ -83,8 +83,8 @@ class Schedule:
         if self._in_order:
             self._queue.append(task)
 
-    def answer(self, answer: Answer) -> None:
-        """Ignores the answers to tasks that were dropped."""
+    def answer(self, answer: Answer) -> bool:
+        """False unless the task is one of this schedule's."""
         if task := self.undelivered.get(answer.id):
             del self.unanswered[task.worker][answer.id]
             task.answer = answer
@@ -93,6 +93,7 @@ class Schedule:
                 self._last_seconds[task.worker] = answer.seconds
             if not self._in_order:
                 self._queue.append(task)
+        return task is not None
 
     def pop_ready(self) -> Task | None:
         queue = self._queue

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import multiprocessing
+import operator
 import weakref
-from collections.abc import Callable
+from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,9 +17,11 @@ from shmloader._fetch import dataset_state, runs_no_user_code
 from shmloader._stats import Meter
 
 from .options import AutomaticCount, Options
+from .pool_interface import Pool
 from .worker_policy import Choice, Limits, Reading, choose
 
 _LEAST_READING_S = 0.25
+_LEAST_STRETCH_S = 0.02
 _HANDOFF_S = 50e-6  # What a small batch from a worker costs the loop.
 _MOST_SHARDS = 8
 
@@ -50,7 +53,8 @@ class Tuner:
 
     def summary(self) -> str:
         count = 0 if self.in_process_reason else self.choice.workers
-        return f"{count} worker{'s' * (count != 1)}: {self.in_process_reason or self.choice.reason}"
+        workers = "1 worker" if count == 1 else f"{count} workers"
+        return f"{workers}: {self.in_process_reason or self.choice.reason}"
 
     def epoch_begins(self, loader: DataLoader[Any], last: Meter) -> None:
         """Chooses what cannot change within an epoch."""
@@ -83,22 +87,41 @@ class Tuner:
         if not self.in_process_reason:
             self._cost_of_workers_s = _HANDOFF_S + (last.start_s + last.starved_s) / batches
         is_cheap = work_s < self._cost_of_workers_s * (2 if self.in_process_reason else 1)
-        return "making a batch takes less time than getting it from a worker" * is_cheap
+        return "making a batch takes less time than getting it from a worker" if is_cheap else ""
 
-    def add(self, stretch: Counters, measure_worker: Callable[[], int]) -> None:
-        """`stretch` had the chosen number of workers throughout."""
+    def start_measuring(self, workers: int) -> None:
+        """Comes after a change. The first batch of each worker says nothing of the pace."""
+        self._mark: Counters | None = None
+        self._rounds, self._countdown = 1, workers
+
+    def after_batch(self, pool: Pool, meter: Meter, prefetch_factor: int) -> None:
+        """Comes only while the pool has the chosen number of workers."""
+        self._countdown -= 1
+        if self._countdown > 0:
+            return
+        before, now = self._mark, _read(pool, meter)
+        if before is not None:
+            stretch = Counters(*map(operator.sub, now, before))
+            if stretch.seconds < _LEAST_STRETCH_S:
+                self._rounds *= 2
+            self._add(stretch, meter, prefetch_factor)
+        # Whole rounds, because batches come in bursts of one from each worker.
+        self._mark, self._countdown = now, self._rounds * pool.size
+
+    def _add(self, stretch: Counters, meter: Meter, prefetch_factor: int) -> None:
         total = self._sum = Counters(*map(sum, zip(self._sum, stretch, strict=True)))
         count = self.choice.workers
-        if total.seconds < _LEAST_READING_S or min(total.batches, total.answers) < max(
-            2 * count, 4
-        ):
+        is_few = min(total.batches, total.answers) < max(2 * count, 4)
+        if total.seconds < _LEAST_READING_S or is_few:
             return
         period_s, starved_s, loop_cpu_s = (seconds / total.batches for seconds in total[:3])
         cpu_s, blocked_s = total.cpu_s / total.answers, total.blocked_s / total.answers
         seen = Reading(count, period_s, starved_s, loop_cpu_s, cpu_s, blocked_s)
         choice = choose(self.choice, seen, self._limits())
         if choice.workers > count:  # Measuring is slow, so only now.
-            self._worker_bytes = measure_worker()
+            meter.read_memory_of(0)
+            batch_bytes = meter.nbytes // max(sum(meter.batches), 1)
+            self._worker_bytes = (meter.private_bytes[0] or 0) + (prefetch_factor + 2) * batch_bytes
             choice = choose(self.choice, seen, self._limits())
         self._adopt(choice)
 
@@ -121,6 +144,12 @@ class Tuner:
         self.choice, self._sum = choice, Counters()
         if (loader := self._loader()) is not None and type(loader.num_workers) is AutomaticCount:
             loader.num_workers = AutomaticCount(choice.workers, is_final=not self.is_elastic)
+
+
+def _read(pool: Pool, meter: Meter) -> Counters:
+    clocks = [pool.usage(worker)[1] for worker in range(pool.size)]
+    totals = map(sum, zip(*((c.cpu_s, c.blocked_s, c.answers) for c in clocks), strict=True))
+    return Counters(perf_counter(), meter.starved_s, process_time(), sum(meter.batches), *totals)
 
 
 def has_a_share_for_each_worker(dataset: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import heapq
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,16 +13,16 @@ from time import perf_counter, process_time
 from typing import Any
 from weakref import WeakMethod
 
-from shmloader._base import fields
+from shmloader._base import fields, machine
 from shmloader._datasets import stores_behind
-from shmloader._transport import Clocks
+from shmloader._transport import Answer, Clocks
 
 from .facts import Setup
 from .trace import KEPT_BATCHES
 
 _SLOWEST_KEPT = 5
 # Reading the OS's clocks costs microseconds, so it is not done for each of many small batches.
-CPU_READING_EVERY_S = 0.02
+_CPU_READING_EVERY_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Meter:
         self.recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_BATCHES)  # Of earlier epochs too.
         # This process's CPU time and the clock: at the first batch, and at a recent one.
         self.cpu_first = self.cpu_last = 0.0, 0.0
-        self._cpu_due_at = 0.0
+        self._cpu_due_at = self._sample_due_at = 0.0
         # With no workers: the seconds, CPU and blocked time of making some of the batches.
         self.sampled: tuple[float, ...] = 0.0, 0.0, 0.0
         self.setup = Setup()
@@ -80,7 +81,7 @@ class Meter:
         self.pids: list[int | None] = [None] * lanes
         self.private_bytes: list[int | None] = [None] * lanes
         self.measured_at = float("-inf")  # When private_bytes were read.
-        # A heap of (seconds, batch index, worker, a function that gives the indices or None).
+        # A heap of (seconds, batch index, worker, indices or None).
         self.slowest: list[tuple[float, int, int, Any]] = []
         self.slow_s = -1.0
         # Brings `times` up to date while workers run. Weak, or it would keep them and the dataset.
@@ -117,16 +118,26 @@ class Meter:
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
         return meter
 
-    def count(
-        self,
-        asked_at: float,
-        batch_index: int,
-        worker: int,
-        nbytes: int,
-        seconds: float,
-        timing: Any,
-    ) -> None:
+    def begin_making(self, now: float) -> None:
+        """With no workers, comes before each batch. For some, it tells computing from waiting."""
+        self._cpu_before = machine.cpu_times() if now >= self._sample_due_at else None
+
+    def end_making(self, began_at: float, seconds: float, collate_s: float) -> tuple[float, ...]:
+        """Returns the answer's `timing`."""
+        if self._cpu_before:
+            cpu_s, queued_s = map(operator.sub, machine.cpu_times(), self._cpu_before)
+            sample = seconds, min(cpu_s, seconds), max(seconds - cpu_s - queued_s, 0.0)
+            self.sampled = tuple(map(operator.add, self.sampled, sample))
+            self._sample_due_at = began_at + _CPU_READING_EVERY_S
+        times, fetch_s = self.times[0], seconds - collate_s
+        # Clocks() itself would cost a fortieth of a small batch.
+        totals = times[0] + fetch_s, times[1] + collate_s, *times[2:]
+        self.times[0] = tuple.__new__(Clocks, totals)
+        return began_at, fetch_s, collate_s
+
+    def count(self, asked_at: float, batch_index: int, worker: int, answer: Answer) -> None:
         now = self.last_at = perf_counter()
+        seconds, timing = answer.seconds, answer.timing
         if self.first is None:
             self.first = self.epoch, batch_index, worker, self.began_at, now, seconds, timing
             self.first_at, self.before_first = now, (self.starved_s, self.device_s)
@@ -136,9 +147,10 @@ class Meter:
             self.wait_s += now - asked_at
             self.recent.append((self.epoch, batch_index, worker, asked_at, now, seconds, timing))
         if now >= self._cpu_due_at:
-            self.cpu_last, self._cpu_due_at = (process_time(), now), now + CPU_READING_EVERY_S
+            self.cpu_last, self._cpu_due_at = (process_time(), now), now + _CPU_READING_EVERY_S
         self.batches[worker] += 1
-        self.nbytes += nbytes
+        self.nbytes += answer.nbytes
+        self.pin_s += answer.pin_s
 
     def note_slow(self, seconds: float, batch_index: int, worker: int, indices: Any) -> None:
         """For a batch that took longer than `slow_s`."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -149,8 +147,8 @@ def take_snapshot(
             for pid, n, t, uss in lanes
         ),
         slowest=tuple(
-            SlowBatch(batch_index, worker, seconds, _indices(task))
-            for seconds, batch_index, worker, task in sorted(meter.slowest, reverse=True)
+            SlowBatch(batch_index, worker, seconds, indices)
+            for seconds, batch_index, worker, indices in sorted(meter.slowest, reverse=True)
         ),
         ring_bytes=ring_bytes,
         held_bytes=held_bytes,
@@ -168,8 +166,3 @@ def take_snapshot(
         facts = measured_facts(replace(facts, batches=max(stats.batches, length)), meter, recent)
     vars(stats).update(_facts=facts, _recent=recent)
     return stats
-
-
-def _indices(read: Callable[[], Any] | None) -> Any:
-    with contextlib.suppress(Exception):
-        return read and read()

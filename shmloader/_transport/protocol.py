@@ -76,7 +76,7 @@ class Answer:
     parcel: Any = None
     seconds: float = 0.0
     nbytes: int = 0
-    timing: bytes = b""  # Three doubles: when its worker began it, and its fetch_s and collate_s.
+    timing: Any = b""  # When it was begun, its fetch_s and its collate_s; from a worker, packed.
     worker: int = -1
     value: Any = None  # The batch, or the exception to raise.
     snapshot: dict[str, Any] | None = None
@@ -92,11 +92,11 @@ class Task:
     id: int
     batch_index: int
     worker: int
-    body: bytes = b""  # The pickle of (batch_index, indices, param).
+    body: Any = b""  # (batch_index, indices, param); for a worker, the pickle of that.
     ticket: int = -1  # Its place among its worker's tasks, if it can be cancelled.
     answer: Any = None
     # After its worker has died: by position, the samples that were found to crash one, and how.
     crashes: dict[int, str] | None = None
 
     def indices(self) -> Any:
-        return codec.loads(self.body)[1]
+        return (codec.loads(self.body) if type(self.body) is bytes else self.body)[1]

@@ -30,6 +30,25 @@ def loader(count, workers, **options):
     return DataLoader(Computed(2 * count, filled), 2, num_workers=workers, device="slow", **options)
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+class PinsItself:
+    was_pinned = False
+
+    def __init__(self, rows):
+        self.data = torch.stack(rows)
+
+    def pin_memory(self):
+        self.data, self.was_pinned = self.data.pin_memory(), True
+        return self
+
+    def to(self, device):
+        self.data = self.data.to(device, copy=False)
+        return self
+
+
 def require_filled(reads, count):
     torch.accelerator.synchronize()
     assert [is_filled(read, number) for number, read in enumerate(reads)] == [True] * count
@@ -67,6 +86,16 @@ def an_objects_own_to_may_compute_with_what_it_copied():
 
 
 @scenario
+def a_subclass_and_an_object_that_pins_itself_are_copied_from_pinned_memory():
+    before = slow.async_copies()
+    loaded = loader(3, 1, collate_fn=lambda rows: (Marked(torch.stack(rows)), PinsItself(rows)))
+    batches = list(loaded)
+    assert all(type(marked) is Marked and own.was_pinned for marked, own in batches)
+    assert slow.async_copies() - before == 6
+    require_filled([slow.read(own.data) for _, own in batches], 3)
+
+
+@scenario
 def the_datasets_pinned_buffer_may_be_written_again():
     buffer = torch.empty(2, 8, pin_memory=True)
     dataset = Computed(4, lambda number: buffer.copy_(torch.arange(2)[:, None] + 2 * number))
@@ -79,7 +108,7 @@ def the_datasets_pinned_buffer_may_be_written_again():
 def two_batches_are_copied_during_a_step_and_no_more():
     before, pinned = slow.copies(), slow.async_copies()
     batches = iter(source := loader(20, 2, prefetch_factor=4))
-    receiver = batches._life.dispatcher._answers
+    receiver = batches._life.dispatcher.ledger.answers
     assert eventually(lambda: len(receiver._answers) == 8)
     slow.hold(stream := torch.accelerator.current_stream())  # A step that lasts.
     finished = len(slow.timeline())

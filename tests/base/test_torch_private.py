@@ -129,12 +129,6 @@ def test_writes_in_place_are_counted():
         assert torch_private.writes_to(torch.ones(1)) == 0
 
 
-def test_a_plain_move_is_told_from_a_conversion():
-    assert torch_private.plain_move(("meta",), {"non_blocking": True}) == torch.device("meta")
-    for more in ({"dtype": torch.half}, {"copy": True}, {"memory_format": torch.channels_last}):
-        assert torch_private.plain_move(("meta",), more) is None
-
-
 def test_tensors_are_found_in_arguments():
     tensor = torch.ones(1)
     assert torch_private.tensors_in(((1, [tensor]), {"out": tensor})) == [tensor, tensor]

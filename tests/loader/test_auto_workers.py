@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset, get_worker_info
 
 from shmloader import DataLoader, StatefulDataLoader, check
 from shmloader._base import machine
-from shmloader._loader import scaler, tuner
+from shmloader._loader import tuner
 from shmloader._loader.worker_policy import Choice
 from support.compare import assert_same, seed_everything
 from support.datasets import Computed, Counting, draws, identity
@@ -26,7 +26,7 @@ def restless(monkeypatch):
     rng = random.Random(0)
     monkeypatch.setattr(tuner, "choose", lambda *_: Choice(rng.randint(1, 4), "at random"))
     monkeypatch.setattr(tuner, "_LEAST_READING_S", 0)
-    monkeypatch.setattr(scaler, "_LEAST_STRETCH_S", 0)
+    monkeypatch.setattr(tuner, "_LEAST_STRETCH_S", 0)
 
 
 def slowly(index):

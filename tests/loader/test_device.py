@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_sequence
 from shmloader import DataLoader, StatefulDataLoader
 from support.compare import assert_same
 from support.datasets import Computed, filled, identity, is_filled
+from support.processes import run, script
 
 Pair = collections.namedtuple("Pair", "image label")
 
@@ -114,3 +115,36 @@ def test_on_a_gpu_that_lags_behind_the_loop(workers):
         torch.cuda._sleep(10_000_000)
         sums.append(batch.clone())
     assert all(is_filled(batch.cpu(), number) for number, batch in enumerate(sums))
+
+
+@pytest.mark.cuda
+def test_workers_are_forked_before_cuda_starts(tmp_path):
+    source = """
+        dataset = Computed(2, lambda index: torch.ones(1, device="cuda").cpu() * index)
+        print([batch.item() for batch in DataLoader(dataset, num_workers=1, device="cuda")])
+    """
+    assert run(script(tmp_path, source)).stdout == "[0.0, 1.0]\n"
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class PinsItself(MovesItself):
+    def pin_memory(self):
+        self.stays = self.stays.pin_memory()
+        return self
+
+    def to(self, device):
+        self.tensor = self.tensor.to(device, copy=False)
+
+
+@pytest.mark.cuda
+def test_subclasses_and_objects_that_pin_themselves_reach_a_gpu():
+    def collate(rows):
+        return torch.stack(rows).as_subclass(Marked), PinsItself(torch.stack(rows))
+
+    loader = DataLoader(Computed(8, filled), 2, num_workers=1, collate_fn=collate, device="cuda")
+    for number, (marked, own) in enumerate(loader):
+        assert (type(marked), marked.is_cuda, own.stays.is_pinned()) == (Marked, True, True)
+        assert is_filled(marked.cpu(), number) and is_filled(own.tensor.cpu(), number)

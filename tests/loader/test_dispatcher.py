@@ -108,4 +108,4 @@ def test_an_interrupt_tears_the_books_unless_it_comes_in_a_wait(rng):
         setattr(pool, method, interrupt)
         with pytest.raises(KeyboardInterrupt):
             next(batches)
-        assert dispatcher.is_torn == is_torn
+        assert dispatcher.ledger.is_torn == is_torn

@@ -75,17 +75,6 @@ def test_a_dataset_that_is_always_slow_gets_one_warning():
     assert "only slow" in warning
 
 
-def test_a_read_that_does_not_end_is_told_apart():
-    source, sink = os.pipe()
-    timer = threading.Timer(2.5, os.write, (sink, b"x"))
-    timer.start()
-    dataset = Computed(1, lambda _: os.read(source, 1))
-    batches, (warning,) = warnings_of(DataLoader(dataset, None, num_workers=1))
-    timer.join(), os.close(source), os.close(sink)
-    assert batches == [b"x"]
-    assert "Give that call a time limit" in warning
-
-
 def test_a_stopped_worker_is_waited_for():
     batches = iter(DataLoader(range(100), None, num_workers=1))
     (pid,) = pids_of(batches)

@@ -1,6 +1,8 @@
 import inspect
+import multiprocessing
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -150,3 +152,21 @@ def test_a_subclass_whose_iterator_drops_our_options_is_warned_of(
 
     assert list(Own(range(3), None, num_workers=1, **options)) == [0, 1, 2]
     assert any("no effect: batch_seed" in str(each.message) for each in recwarn) == warns
+
+
+@pytest.mark.parametrize("options", [{}, {"prefetch_next_epoch": True}])
+def test_batches_that_nobody_gets_let_go_of_what_they_own(options):
+    def load(_):
+        near, far = multiprocessing.Pipe()
+        far.close()
+        return near  # The worker keeps a descriptor until this is unpickled.
+
+    options = {**options, "num_workers": 1, "persistent_workers": True, "collate_fn": identity}
+    with DataLoader(Computed(3, load), None, **options) as loader:
+        counts = []
+        for epoch in range(12):
+            loader.set_epoch(epoch**2)  # No head start is ever right.
+            batches = iter(loader)
+            list(batches) if "prefetch_next_epoch" in options else next(batches)
+            counts.append(psutil.Process(batches._workers[0].pid).num_fds())
+    assert counts[-1] < counts[1] + 8

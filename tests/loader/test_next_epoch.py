@@ -1,26 +1,20 @@
 """prefetch_next_epoch. The oracle is the same program without it, or stock's."""
 
-import array
-import collections.abc
-import gc
 import itertools
-import logging
 import multiprocessing
 import os
 import random
 import signal
 import threading
 import time
-import typing
 import warnings
-import weakref
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, Sampler, SubsetRandomSampler, WeightedRandomSampler
 
 from shmloader import DataLoader, StatefulDataLoader, WorkerDiedError, check, get_batch_info
 from support.compare import assert_same, random_streams, seed_everything
@@ -75,14 +69,20 @@ class ShufflesTheDataset:
 
 ORDERS = {
     "sequential": lambda data: {},
-    "shuffled": lambda data: {"shuffle": True},
     "own generator": lambda data: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
-    "weighted": lambda data: {"sampler": WeightedRandomSampler([1.0] * 14, 14)},
+    "weighted": lambda data: {
+        "sampler": WeightedRandomSampler([1.0] * 14, 14, generator=torch.Generator())
+    },
+    "a list": lambda data: {"sampler": list(range(14))},
     "distributed": lambda data: {"sampler": DistributedSampler(data, 2, 1)},
     "advances itself": lambda data: {"sampler": AdvancesItself()},
     "uses globals": lambda data: {"sampler": UsesGlobals()},
-    "a list": lambda data: {"sampler": list(range(14))},
     "shuffles the dataset": lambda data: {"sampler": ShufflesTheDataset(data)},
+}
+# With the option, these draw from a generator of the loader's own.
+FROM_THE_GLOBAL_GENERATOR = {
+    "shuffled": lambda data: {"shuffle": True},
+    "a subset": lambda data: {"sampler": SubsetRandomSampler(range(14))},
 }
 STEPS = {
     "nothing": lambda loader, epoch: None,
@@ -139,153 +139,69 @@ def test_with_a_batch_seed_nothing_differs(cls, order, program, has_param, persi
 def test_without_one_the_streams_are_those_of_stocks_persistent_workers(step):
     def epochs(cls, **options):
         seed_everything(0)
-        loader = cls(
-            Computed(14, draws), 2, True, num_workers=2, persistent_workers=True, **options
-        )
+        options.update(num_workers=2, persistent_workers=True, generator=torch.Generator())
+        loader = cls(Computed(14, draws), 2, True, **options)
         return [(STEPS[step](loader, epoch), list(loader))[1] for epoch in range(4)]
 
     assert_same(epochs(DataLoader, prefetch_next_epoch=True), epochs(torch.utils.data.DataLoader))
 
 
 @pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize("order", list(ORDERS)[:-1])
-def test_the_guess_is_right_once_it_has_seen_the_programs_habits(cls, order):
+@pytest.mark.parametrize("order", [*list(ORDERS)[:5], *FROM_THE_GLOBAL_GENERATOR])
+def test_torchs_samplers_get_a_head_start_whatever_the_loop_draws(cls, order):
     data, begun = Scaled(), []
     validation = DataLoader(range(4), **EARLY)
-    with cls(data, 2, **ORDERS[order](data), **EARLY) as loader, validation:
+    options = (ORDERS | FROM_THE_GLOBAL_GENERATOR)[order](data)
+    with cls(data, 2, **options, **EARLY) as loader, validation:
         for epoch in range(4):
-            getattr(loader.sampler, "set_epoch", int)(epoch)
+            loader.set_epoch(epoch)
             for _ in loader:
-                torch.nn.functional.dropout(torch.ones(4))
+                torch.nn.functional.dropout(torch.ones(epoch + 1))
             assert [int(batch) for batch in validation] == [0, 1, 2, 3]
             begun.append(
                 (loader.stats().batches_begun_early, validation.stats().batches_begun_early)
             )
-    assert begun[0] == (0, 0)
-    assert begun[2:] == [(4, 4), (4, 4)]
+    assert begun == [(0, 0), (4, 4), (4, 4), (4, 4)]
 
 
-class SpawnsSeeds(Sampler):
-    def __init__(self, data):
-        self.seeds = np.random.SeedSequence(0)
+@pytest.mark.parametrize("order", FROM_THE_GLOBAL_GENERATOR.values(), ids=FROM_THE_GLOBAL_GENERATOR)
+def test_the_loaders_own_generator_follows_the_seed_and_gives_each_epoch_its_order(order):
+    def epochs(seed):
+        torch.manual_seed(seed)
+        with DataLoader(range(14), None, **order(None), **EARLY) as loader:
+            orders = [tuple(loader) for _ in range(3)]
+            assert loader.sampler.generator is None
+        return orders
 
-    def __iter__(self):
-        return iter(np.random.default_rng(self.seeds.spawn(1)[0]).permutation(12).tolist())
-
-
-class HasSlots:
-    __slots__ = ("order", "unset")
-
-    def __init__(self, data):
-        self.order = array.array("i", range(12))
-
-    def __iter__(self):
-        random.shuffle(self.order)
-        return iter(self.order)
+    assert epochs(0) == epochs(0)
+    assert len({*epochs(0), *epochs(1)}) == 6
 
 
-class HasBuckets:
-    def __init__(self, data):
-        self.buckets = np.array([list(range(5)), list(range(5, 12))], dtype=object)
+class Logged(Sampler):
+    def __init__(self, path):
+        self.path = path
 
     def __iter__(self):
-        for bucket in self.buckets:
-            random.shuffle(bucket)
-            yield from bucket
+        with open(self.path, "a") as file:
+            file.write("x")
+        return iter(range(8))
 
 
-class IsAList(list):
-    def __init__(self, data):
-        super().__init__(range(12))
-
-    def __iter__(self):
-        self.append(self.pop(0))
-        return super().__iter__()
-
-
-class ShufflesAGlobal(collections.abc.Iterable):
-    def __init__(self, data):
-        MODULES_ORDER[:] = range(12)
-
-    def __iter__(self):
-        logging.getLogger(__name__).debug("Shuffling")
-        [random.shuffle(MODULES_ORDER) for _ in range(2)]
-        return iter(MODULES_ORDER)
-
-
-class CountsOnItsClass(ShufflesAGlobal, Sampler[int]):
-    def __init__(self, data):
-        super().__init__(data)
-        CountsOnItsClass.passes, CountsOnItsClass.shifts = 0, itertools.count()
-
-    @classmethod
-    def shift(cls):
-        CountsOnItsClass.passes += 1
-        return cls.passes + next(cls.shifts)
-
-    def __iter__(self):
-        return iter(np.roll(list(super().__iter__()), self.shift()).tolist())
-
-
-class ShufflesTheList:
-    def __init__(self, data):
-        self.data = data
-
-    def __iter__(self):
-        random.shuffle(self.data)
-        return iter(range(12))
+@pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("name", ["sampler", "batch_param_fn"])
+def test_the_users_code_runs_once_an_epoch_on_the_same_workers(tmp_path, cls, name):
+    logged, pids = Logged(tmp_path / "log"), set()
+    code = logged if name == "sampler" else lambda rng: next(iter(logged))
+    with cls(range(8), 8, **{name: code}, **EARLY) as loader:
+        for _ in range(3):
+            pids.update(pids_of(batches := iter(loader)))
+            assert len(list(batches)) == 1
+        assert name in loader.stats().no_head_start in str(loader.stats())
+    assert (logged.path.read_text(), len(pids)) == ("xxx", 2)
 
 
 def with_and_without(program):
     return program(**EARLY, batch_seed=0), program(num_workers=2, batch_seed=0)
-
-
-@pytest.mark.parametrize(
-    "cls",
-    [
-        SpawnsSeeds,
-        HasSlots,
-        HasBuckets,
-        IsAList,
-        ShufflesAGlobal,
-        CountsOnItsClass,
-        ShufflesTheList,
-    ],
-)
-def test_guessing_leaves_a_sampler_alone_wherever_it_keeps_its_state(cls):
-    def program(**options):
-        random.seed(0)
-        data = list(range(12))
-        with DataLoader(data, 2, sampler=cls(data), **options) as loader:
-            return [list(loader) for _ in range(3)], loader.stats().batches_begun_early
-
-    (got, begun), (want, _) = with_and_without(program)
-    assert_same(got, want)
-    assert begun == (0 if cls is ShufflesTheList else 4)
-
-
-def test_guessing_keeps_no_copy_of_a_samplers_arrays():
-    class Weighs(Sampler):
-        def __init__(self):
-            self.data, self.weights = Scaled(), np.ones(4)
-
-        def __iter__(self):
-            note(self.weights)
-            return iter(range(4))
-
-    class note:  # Classes have no stand-ins.
-        seen: typing.ClassVar = []
-
-        def __init__(self, weights):
-            self.seen.append(weakref.ref(weights))
-
-    gc.disable()
-    try:
-        with DataLoader(range(4), sampler=Weighs(), **EARLY) as loader:
-            list(loader)
-            assert [each() is None for each in note.seen] == [False, True]
-    finally:
-        gc.enable()
 
 
 class SetsTheScale:
@@ -308,7 +224,6 @@ class SetsTheLevel(SetsTheScale):
         yield from [[0, 1], [2, 3]]
 
 
-@pytest.mark.filterwarnings("ignore:prefetch_next_epoch gains nothing")
 @pytest.mark.parametrize("cls", [SetsTheScale, SetsTheLevel])
 def test_what_a_sampler_does_to_the_dataset_as_it_starts_is_seen(cls):
     def program(**options):
@@ -333,25 +248,24 @@ def test_settings_that_change_between_epochs_take_effect():
         assert len(pids_of(iter(loader))) == 1
 
 
-def counted(loads):
+def test_the_same_workers_load_ahead_no_more_than_the_usual_prefetch_and_nothing_twice(tmp_path):
     def load(index):
-        with loads.get_lock():
-            loads.value += 1
+        with open(tmp_path / "loads", "a") as file:
+            file.write("x")
         return filled(index)
 
-    return load
+    def loads():
+        return (tmp_path / "loads").stat().st_size
 
-
-def test_the_same_workers_load_ahead_no_more_than_the_usual_prefetch_and_nothing_twice():
-    loads, pids = multiprocessing.Value("i", 0), set()
-    with DataLoader(Computed(20, counted(loads)), 2, True, **EARLY) as loader:
+    pids = set()
+    with DataLoader(Computed(20, load), 2, True, **EARLY) as loader:
         assert loader.persistent_workers is True
         for epoch in range(3):
             batches = iter(loader)
             pids.update(pids_of(batches))
             for number, _ in enumerate(batches, 1):
-                assert loads.value <= 20 * epoch + 2 * (number + 4)
-            assert eventually(lambda epoch=epoch: loads.value == 20 * (epoch + 1) + 8)
+                assert loads() <= 20 * epoch + 2 * (number + 4)
+            assert eventually(lambda epoch=epoch: loads() == 20 * (epoch + 1) + 8)
     assert len(pids) == 2
 
 
@@ -387,20 +301,31 @@ def test_an_error_in_work_that_is_used_comes_at_its_place():
         assert (len(list(batches)), loader.stats().batches_begun_early) == (4, 4)
 
 
-def test_it_says_why_it_gains_nothing():
-    with DataLoader(range(8), shuffle=True, **EARLY) as loader:
-        with pytest.warns(UserWarning, match="give the loader its own") as caught:
-            for epoch in range(6):
-                torch.manual_seed(epoch)
-                list(loader)
-        assert sum("gains nothing" in str(each.message) for each in caught) == 1
-    loader = DataLoader(Scaled(), 7, **EARLY)
-    with loader, pytest.warns(UserWarning, match="dataset.scale had changed"):
-        for loader.dataset.scale in range(5):
-            assert {int(batch[4][0]) for batch in loader} == {loader.dataset.scale}
-    loader = DataLoader(range(4), None, sampler=(index for index in range(4)), **EARLY)
-    with loader, pytest.warns(UserWarning, match="cannot work out the next order"):
-        assert list(loader) == [0, 1, 2, 3]
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("reason", ["kept elsewhere", "takes more than"])
+def test_a_dataset_that_cannot_be_compared_gets_new_workers_unless_they_persist(reason, persistent):
+    dataset, pids = Computed(8, identity), set()
+    with open(__file__) as file:
+        dataset.held = file if reason == "kept elsewhere" else torch.zeros(1).expand(1 << 40)
+        with DataLoader(dataset, 2, **EARLY, persistent_workers=persistent) as loader:
+            for _ in range(3):
+                pids.update(pids_of(batches := iter(loader)))
+                assert torch.cat(list(batches)).tolist() == list(range(8))
+            stats = loader.stats()
+    assert (len(pids), stats.batches_begun_early) == ((2, 4) if persistent else (6, 0))
+    assert stats.no_head_start is None if persistent else reason in stats.no_head_start
+
+
+def test_a_shared_value_that_is_set_back_between_epochs_spoils_no_batch():
+    data = Scaled()
+    with DataLoader(data, 2, **EARLY) as loader:
+        for _ in range(3):
+            data.level.value = 0
+            batches = iter(loader)
+            assert next(batches)[5].tolist() == [0, 0]
+            data.level.value = 1
+            list(batches), time.sleep(0.05)
+        assert "had changed" in loader.stats().no_head_start
 
 
 def test_guessing_a_shuffle_rewinds_no_generator_under_another_thread():
@@ -496,8 +421,7 @@ class Reloaded:
         return int(self.shard[index]) + self.offset
 
 
-@pytest.mark.filterwarnings("ignore:prefetch_next_epoch gains nothing")
-@pytest.mark.parametrize("change", ["a tensor at the old one's address", "a global"])
+@pytest.mark.parametrize("change", ["a tensor at the old one's address", "a global", "a view"])
 def test_a_change_that_is_easy_to_miss(change):
     dataset, seen = Reloaded(), []
     dataset.shard, SHARD["scale"] = torch.zeros(1000), 0
@@ -505,6 +429,8 @@ def test_a_change_that_is_easy_to_miss(change):
         for epoch in range(6):
             if change == "a global":
                 SHARD["scale"] = epoch
+            elif change == "a view":
+                dataset.shard.numpy()[:4] = epoch
             else:
                 dataset.shard = None
                 dataset.shard = torch.full((1000,), epoch)
@@ -512,18 +438,16 @@ def test_a_change_that_is_easy_to_miss(change):
     assert seen == [[epoch] * 4 for epoch in range(6)]
 
 
-def test_a_wrong_guess_that_never_ends_is_no_timeout():
-    started = multiprocessing.Event()
-
+def test_a_wrong_guess_that_never_ends_is_no_timeout(tmp_path):
     def load(index):
         if get_batch_info().epoch == 1:
-            started.set()
+            (tmp_path / "started").touch()
             time.sleep(1000)
         return index
 
     with DataLoader(Computed(2, load), 2, timeout=2, **EARLY) as loader:
         loader.set_epoch(0)
         list(loader)
-        assert started.wait(30)
+        assert eventually((tmp_path / "started").exists)
         loader.set_epoch(5)
         assert [batch.tolist() for batch in loader] == [[0, 1]]
