@@ -5,14 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import io
 import math
 import os
 import sys
-import threading
 import time
 import types
-from multiprocessing import managers, sharedctypes, synchronize
 from typing import Any
 
 import cloudpickle
@@ -22,9 +19,18 @@ import torch
 from . import object_graph, rng, torch_private
 
 _PIECE_BYTES = 4 << 20
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), synchronize.Lock, synchronize.RLock)
-# What they give is kept in another process, or by the kernel.
-_KEPT_ELSEWHERE = (managers.BaseProxy, io.FileIO, io.BufferedReader, io.TextIOWrapper)
+# By the names of classes, since some of their modules are slow to import, or missing.
+_LOCKS = {
+    "_thread.lock",
+    "_thread.RLock",
+    *(f"multiprocessing.synchronize.{r}Lock" for r in ("", "R")),
+}
+_KEPT_ELSEWHERE = {
+    "multiprocessing.managers.BaseProxy",
+    "_io.FileIO",
+    "_io.BufferedReader",
+    "_io.TextIOWrapper",
+}
 
 
 class Incomparable(Exception):
@@ -137,18 +143,19 @@ def _place_in_file(array: Any) -> tuple[Any, ...] | None:
     return str(whole.filename), status.st_size, status.st_mtime_ns, offset, array.strides
 
 
+@functools.lru_cache(maxsize=256)
+def _ancestry(cls: Any) -> set[str]:
+    return {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}
+
+
 def _reduce_other(value: Any) -> Any:
-    cls = type(value)
-    if (
-        issubclass(cls, _LOCKS)
-        or rng.is_global(value)
-        or value is sys.stdout
-        or value is sys.stderr
-    ):
+    cls: Any = type(value)
+    names = _ancestry(cls)
+    if names & _LOCKS or rng.is_global(value) or value is sys.stdout or value is sys.stderr:
         return _as(cls.__name__)
-    if issubclass(cls, _KEPT_ELSEWHERE):
+    if names & _KEPT_ELSEWHERE:
         raise Incomparable(f"it holds a {cls.__name__}, whose state is kept elsewhere")
-    if issubclass(cls, sharedctypes.SynchronizedBase):
+    if "multiprocessing.sharedctypes.SynchronizedBase" in names:
         return _as("shared", value.get_obj())
     if issubclass(cls, (ctypes._SimpleCData, ctypes.Array)):
         return _as("ctypes", bytes(value))

@@ -36,9 +36,9 @@ class Dispatcher:
         self._pool, self._settings, self._tuner = pool, settings, tuner
         self._ids = itertools.count()
         self.ledger = Ledger(pool, settings.pin)
-        self._head_start = forecast and HeadStart(
-            pool, self.ledger, self._ids, forecast, settings.in_order
-        )
+        self._head_start: HeadStart | None = None
+        if forecast:
+            self._head_start = HeadStart(pool, self.ledger, self._ids, forecast, settings.in_order)
         self.supervisor = Supervisor(pool, settings, self.ledger, self._head_start, tuner)
         self._has_threads = self._is_paused = False
 
