@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
-from . import torch_private
+from . import rng, torch_private
 
 # Libraries whose own threads run none of the program's code: progress bars and notebooks.
 _DRAW_NOTHING = ("tqdm", "rich", "ipykernel", "IPython")
@@ -40,7 +42,63 @@ def seed_batch(key: tuple[int, ...], devices: bool) -> None:
     random.seed(int.from_bytes(entropy[:16], "little"))
     np.random.seed(np.frombuffer(entropy[16:32], "<u4"))
     seed = int.from_bytes(entropy[32:], "little") >> 1
-    (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
+    if devices:
+        torch.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
+def derive(*key: int) -> int:
+    return int.from_bytes(_entropy("derived", key)[:8], "little") >> 2
+
+
+def draw_global_seeds() -> list[int]:
+    """One from each global generator, so that ranks agree on it if they agree on that generator."""
+    from_torch = torch.randint(2**62, (), generator=torch.default_generator, device="cpu")
+    return [random.getrandbits(62), int(np.random.randint(2**62, dtype=np.int64)), int(from_torch)]
+
+
+class PrivateGenerators:
+    """Inside it, the global generators give streams of their own, which go on at the next entry."""
+
+    def __init__(self, seeds: list[int]) -> None:
+        python, numpy, cpu = seeds
+        bit_generator = getattr(np.random, rng.capture(np.random)["bit_generator"])
+        self._first = self._states = (
+            random.Random(python).getstate(),
+            np.random.RandomState(bit_generator(numpy)).get_state(legacy=False),
+            torch.Generator().manual_seed(cpu).get_state(),
+        )
+
+    def were_used(self) -> bool:
+        return not all(map(rng.are_equal, self._first, self._states))
+
+    def __enter__(self) -> None:
+        self._outer = global_states()
+        set_global_states(*self._states)
+
+    def __exit__(self, *exception: object) -> None:
+        self._states = global_states()
+        set_global_states(*self._outer)
+
+
+class HeldGenerators:
+    """Those that a dataset or a collate holds, as the transforms of MONAI and albumentations do."""
+
+    def __init__(self, by_path: dict[str, Any]) -> None:
+        # Generators that were seeded alike, as for an image and its mask, must stay alike.
+        first_with: dict[bytes, str] = {}
+        self._named = [
+            (first_with.setdefault(rng.get_state(generator), path), generator)
+            for path, generator in by_path.items()
+        ]
+
+    @contextlib.contextmanager
+    def seeded(self, key: tuple[int, ...]) -> Iterator[None]:
+        with rng.rewound(generator for _, generator in self._named):
+            for path, generator in self._named:
+                rng.seed(generator, _entropy(f"held {path!a}", key))
+            yield
 
 
 def param_generator(key: tuple[int, ...]) -> np.random.Generator:

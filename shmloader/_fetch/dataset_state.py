@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from shmloader._base import object_graph
+from shmloader._base import object_graph, rng
 
 _restored: set[int] = set()
+# The part of a snapshot that says how far into its epoch a stream is.
+AT_START: dict[str, Any] = {"count": 0, "digest": {}, "generators": {}, "previous": None}
 
 
 def is_stateful(obj: object) -> bool:
@@ -16,6 +18,15 @@ def is_stateful(obj: object) -> bool:
 
 def is_hugging_face(obj: object) -> bool:
     return type(obj).__module__ == "datasets.iterable_dataset" and is_stateful(obj)
+
+
+def omits_buffer(dataset: object) -> bool:
+    """A Hugging Face stream that is shuffled would lose the samples in its buffer."""
+
+    def is_buffer(part: object) -> bool:
+        return type(part).__name__ == "BufferShuffledExamplesIterable"
+
+    return is_hugging_face(dataset) and bool(object_graph.find_all(dataset, is_buffer))
 
 
 def load(obj: Any, state: Any) -> None:
@@ -29,7 +40,8 @@ def load_finished(obj: Any, state: Any) -> None:
     """
     load(obj, state)
     try:
-        next(iter(obj))
+        with rng.rewound([*rng.GLOBAL, *rng.held_by(obj=obj).values()]):
+            next(iter(obj))
     except StopIteration:
         return
     except Exception:
@@ -44,7 +56,7 @@ def capture(dataset: Any, stream: Any, ended: bool) -> dict[str, Any] | None:
         snapshot["dataset"] = dataset.state_dict()
     if stream is not dataset and is_stateful(stream):
         snapshot["iterator"] = stream.state_dict()
-    return {**snapshot, "ended": ended, "earlier_pass": False} if snapshot else None
+    return {**snapshot, **AT_START, "ended": ended, "earlier_pass": False} if snapshot else None
 
 
 def restore_dataset(dataset: Any, snapshot: dict[str, Any] | None) -> bool:

@@ -1,9 +1,11 @@
-"""A cheap running checksum of a stream's batches, by which a replay that differs is noticed."""
+"""Cheap running checksums of batches and of indices, by which a replay that differs is noticed."""
 
 from __future__ import annotations
 
+import array
 import contextlib
 import marshal
+import os
 import zlib
 from typing import Any
 
@@ -26,6 +28,22 @@ def extend(digest: Digest, batch: Any) -> Digest:
                 break
             result[path] = zlib.crc32(_sample_of(leaf), result.get(path, 0))
     return result
+
+
+def extend_by_indices(crc: int, indices: Any, only_ints: bool = False) -> int:
+    """Takes what a sampler gives for one batch."""
+    try:
+        return zlib.crc32(array.array("q", indices if type(indices) is list else [indices]), crc)
+    except (TypeError, OverflowError):
+        if only_ints:
+            return crc
+    for _, leaf in fields.fields(indices, "", depth=8, objects=True):
+        if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic)):
+            leaf = leaf.tolist()
+        elif isinstance(leaf, (slice, range, os.PathLike)):
+            leaf = str(leaf)
+        crc = zlib.crc32(_sample_of(leaf), crc)
+    return crc
 
 
 def _sample_of(leaf: Any) -> bytes:

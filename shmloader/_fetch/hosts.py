@@ -60,15 +60,17 @@ class CallerHost:
     def __init__(self) -> None:
         self.lender: native.Lender = native.Lender(SpareStorages()) if AVAILABLE else _NoLender()  # type: ignore[assignment]
 
+    def warn_of_threads(self) -> None:
+        if not self.has_warned_of_threads:
+            self.has_warned_of_threads = seeding.warn_of_other_threads(
+                "With num_workers=0, batch_seed seeds this process's global random generators "
+                "for each batch",
+                "use num_workers=1 or more",
+            )
+
     def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
         states = None
         if seed_key:
-            if not self.has_warned_of_threads:
-                self.has_warned_of_threads = seeding.warn_of_other_threads(
-                    "With num_workers=0, batch_seed seeds this process's global random generators "
-                    "for each batch",
-                    "use num_workers=1 or more",
-                )
             states = seeding.global_states()
             # Seeding the devices too would disturb the model's dropout.
             seeding.seed_batch(seed_key, devices=False)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from shmloader._base import fields
+from shmloader._base import fields, rng, seeding
 from shmloader._transport import BATCH, EMPTY, END, Job, Start
 
-from . import cures, dataset_state, digests, tables
+from . import cures, dataset_state, tables
 from .collate import NativeCollate
-from .hosts import Host
+from .hosts import CallerHost, Host, WorkerHost
 from .samples import IterableSamples, MapSamples, NothingLeft
+from .streams import Stream
 
 if TYPE_CHECKING:
     from .managed_samples import ManagedSamples
@@ -36,29 +37,41 @@ class BatchRunner:
         self._native = NativeCollate.replacing(job.collate_fn) if job.batched else None
         self._may_gather = not job.is_iterable and tables.describe(job.dataset) is not None
         self.managed: ManagedSamples | None = None
-        self._count = 0
         self._failed_on: list[Any] = []
         self.collate_s = 0.0  # Of the last batch.
-        # An iterable dataset may shuffle as it starts.
-        seed_key = start.seed_key and job.is_iterable and (*start.seed_key, -1 - start.lane)
-        before = host.enter((start.epoch, start.lane, None, None), seed_key or None)
+        self._warns = start.warns_of_threads and isinstance(host, CallerHost)
+        self._held: seeding.HeldGenerators | None = None
+        if start.seeds_held and (held := rng.held_by(dataset=job.dataset, collate=job.collate_fn)):
+            self._held = seeding.HeldGenerators(held)
+        self._stream: Stream | None = None
+        if start.stream:
+            self._stream = Stream(job, start, is_in_worker=isinstance(host, WorkerHost))
+            self._stream.begin(self)
+        else:
+            self.open(start.snapshot)
+
+    def open(
+        self, snapshot: dict[str, Any] | None, after_loading: Callable[[], None] | None = None
+    ) -> None:
+        """Starts to read the dataset. `after_loading` comes before an iterable one's `__iter__`."""
+        job, start, host = self._job, self._start, self._host
+        seed_key = None
+        if start.seed_key and job.is_iterable:  # It may shuffle as it starts.
+            seed_key = (*start.seed_key, -1 - start.lane)
+        vars(self).pop("_samples", None)  # An earlier iterator must end before a state is loaded.
+        self._samples: MapSamples | IterableSamples
+        before = host.enter((start.epoch, start.lane, None, None), seed_key)
         try:
-            self._samples = self._open_samples()
+            if job.is_iterable:
+                self._samples = IterableSamples(job, snapshot, host.stop_flag, after_loading)
+            elif start.concurrency or start.skips_bad_samples:
+                from .managed_samples import ManagedSamples  # It imports asyncio, which is slow.
+
+                self._samples = self.managed = ManagedSamples(job, start, host.stop_flag)
+            else:
+                self._samples = MapSamples(job, snapshot, host.stop_flag)
         finally:
             host.leave(before)
-        has_state = any(map(dataset_state.is_stateful, (job.dataset, self._samples.iterator)))
-        self._digest: digests.Digest | None = {} if start.digests and not has_state else None
-
-    def _open_samples(self) -> MapSamples | IterableSamples:
-        job, start, stop_flag = self._job, self._start, self._host.stop_flag
-        if not (start.concurrency or start.skips_bad_samples):
-            return (IterableSamples if job.is_iterable else MapSamples)(
-                job, start.snapshot, stop_flag
-            )
-        from .managed_samples import ManagedSamples  # It imports asyncio, which is slow.
-
-        self.managed = ManagedSamples(job, start, stop_flag)
-        return self.managed
 
     def prefetch(self, batch_index: int, indices: Any, param: Any) -> None:
         """With concurrency, starts to load a batch. `run` must get the batches in this order."""
@@ -68,32 +81,38 @@ class BatchRunner:
 
     def run(self, batch_index: int, indices: Any, param: Any, load: Load | None = None) -> Outcome:
         """`load` replaces the usual way of loading the samples."""
-        job, start, host = self._job, self._start, self._host
-        self._count += 1
-        self.collate_s, self._failed_on = 0.0, []
-        info = start.epoch, batch_index, None if job.is_iterable else indices, param
-        before = host.enter(info, start.seed_key and (*start.seed_key, batch_index))
-        try:
-            kind, batch = BATCH, self._make(indices, load)
-        except NothingLeft:
-            kind, batch = EMPTY, None
-        except StopIteration:
-            if not job.is_iterable:
-                raise
-            kind, batch = END, None
-        finally:
-            host.leave(before)
-        snapshot = self._snapshot(at_end=kind == END) if start.snapshot_every else None
-        if self._digest is not None:  # Such a stream has no snapshot but this.
-            snapshot = {
-                "digest_before": self._digest,
-                "digest": digests.extend(self._digest, batch),
-            }
-            self._digest = self._digest if kind == END else snapshot["digest"]
+        if self._warns:
+            self._host.warn_of_threads()  # type: ignore[union-attr]
+        if self._stream:
+            return *self._stream.next(self, batch_index, indices, param), ()
+        if self._held and self._start.seed_key:
+            with self._held.seeded((*self._start.seed_key, batch_index)):
+                kind, batch = self.produce(batch_index, indices, param, load)
+        else:
+            kind, batch = self.produce(batch_index, indices, param, load)
+        snapshot = self.snapshot(at_end=False) if self._start.snapshot_every else None
         if self.managed is None:
             return kind, batch, snapshot, ()
         bad, self.managed.bad = self.managed.bad, []
         return kind, batch, snapshot, bad
+
+    def produce(
+        self, batch_index: int, indices: Any, param: Any, load: Load | None = None
+    ) -> tuple[int, Any]:
+        job, start, host = self._job, self._start, self._host
+        self.collate_s, self._failed_on = 0.0, []
+        info = start.epoch, batch_index, None if job.is_iterable else indices, param
+        before = host.enter(info, start.seed_key and (*start.seed_key, batch_index))
+        try:
+            return BATCH, self._make(indices, load)
+        except NothingLeft:
+            return EMPTY, None
+        except StopIteration:
+            if not job.is_iterable:
+                raise
+            return END, None
+        finally:
+            host.leave(before)
 
     def _make(self, indices: Any, load: Load | None) -> Any:
         job, native, lender = self._job, self._native, self._host.lender
@@ -116,10 +135,8 @@ class BatchRunner:
         finally:
             self.collate_s = perf_counter() - started
 
-    def _snapshot(self, at_end: bool) -> dict[str, Any] | None:
-        every, samples = self._start.snapshot_every, self._samples
-        if not every or (self._count % every and not at_end):
-            return None
+    def snapshot(self, at_end: bool) -> dict[str, Any] | None:
+        samples = self._samples
         return dataset_state.capture(self._job.dataset, samples.iterator, at_end or samples.ended)
 
     def explain(self, error: Exception, indices: Any, only_with_cure: bool = False) -> str:

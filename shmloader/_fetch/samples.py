@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import Subset
@@ -76,10 +76,18 @@ class MapSamples:
 class IterableSamples:
     """`load` raises StopIteration at the end."""
 
-    def __init__(self, job: Job, snapshot: dict[str, Any] | None, stop_flag: Sequence[int]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        snapshot: dict[str, Any] | None,
+        stop_flag: Sequence[int],
+        after_loading: Callable[[], None] | None,
+    ) -> None:
         self._job = job
         self._stop_flag = stop_flag
         self.ended = dataset_state.restore_dataset(job.dataset, snapshot)
+        if after_loading:
+            after_loading()
         self.iterator: Any = None if self.ended else iter(job.dataset)
         dataset_state.restore_iterator(self.iterator, snapshot)
 

@@ -1,23 +1,22 @@
-"""Keeps our pool and options where accelerate rebuilds one of our loaders as a stock one."""
+"""Keeps our pool, options and state where accelerate rebuilds one of our loaders as a stock one."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import inspect
-import sys
-import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
-from shmloader._loader import DataLoader, options
+from shmloader._loader import DataLoader
 from shmloader._resume import StatefulDataLoader, count_delivered
 
-from .patching import Hook, register
+from .patching import Patch
+from .rebuilding import rebuilt, would_lose_features
 
 # Keys that a prepared loader's state has beside ours.
 _FINISHED, _PADDING = "_iterator_finished", "_padding_rows"
@@ -37,55 +36,61 @@ def _adapter_in(loader: Any) -> Any:
     return loader.dataloader if type(loader).__name__ == "MpDeviceLoaderWrapper" else loader
 
 
-def _continues_epoch(ours: Any) -> bool:
+def _dispatches(adapter: Any) -> bool:
+    """Whether the first process reads for all."""
+    return "slice_fn" in vars(adapter)
+
+
+def _batches_loaded_past(ours: Any) -> int:
+    """How far into an epoch the state is that the next iteration continues."""
     state = getattr(ours, "_loaded", None)
-    return bool(state and state["pass"] and count_delivered(state["pass"]))
+    return count_delivered(state["pass"]) if state and state["pass"] else 0
 
 
-def _rebuild(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    source = _ours_in(call.arguments["dataloader"])
-    if source is None:
-        return original(*args, **kwargs)
-    if "num_batches" in call.arguments and _continues_epoch(source):
-        warnings.warn(
-            "This loader has loaded a state, and already goes on from the saved batch. The one "
-            "from skip_first_batches does not have that state, so training will repeat samples "
-            "and may lose others. Iterate over this loader itself.",
-            stacklevel=3,
+def _prepare(original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    if (source := _ours_in(dataloader)) is None:
+        return original(dataloader, *args, **kwargs)
+    with_state = kwargs.pop("use_stateful_dataloader", False)  # Ours stands in for torchdata's.
+    result = original(dataloader, *args, **kwargs)
+    _put_into(result, rebuilt(source, loader_in(result), with_state), source is dataloader)
+    return result
+
+
+def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    if (source := _ours_in(dataloader)) is None:
+        return original(dataloader, num_batches)
+    adapter, done = _adapter_in(dataloader), _batches_loaded_past(source)
+    if _dispatches(adapter) and not adapter.split_batches:
+        done = -(-done // adapter.state.num_processes)
+    if done == num_batches and getattr(source, "_loaded", None):
+        return dataloader
+    if done:
+        raise ValueError(
+            f"This loader has loaded a state, and goes on after batch {done}. It cannot start "
+            f"after batch {num_batches} instead. Iterate over the loader itself, or leave the "
+            "state out."
         )
-    # Ours stands in for torchdata's too.
-    asked_for_state = call.arguments.pop("use_stateful_dataloader", False)
-    result = original(**call.arguments)
-    adapter = _adapter_in(result)
-    stock = getattr(adapter, "base_dataloader", result)
-
-    had_state = isinstance(source, StatefulDataLoader)
-    ours: Any = object.__new__(StatefulDataLoader if had_state or asked_for_state else DataLoader)
-    vars(ours).update(vars(stock), **options.Options.of(source)._asdict())
-    vars(ours).update(
-        persistent_workers=options.asked_to_persist(source), _has_device=ours.device is not None
-    )
-    ours._epochs = dataclasses.replace(source._epochs)
-    if had_state or asked_for_state:
-        ours.snapshot_every_n_steps = getattr(source, "snapshot_every_n_steps", 1)
-    if had_state:
-        ours._own_generator = source._seeding_generator()
-        ours._loaded = None if "num_batches" in call.arguments else source._loaded
+    result = original(dataloader, num_batches)
+    ours = rebuilt(source, loader_in(result))
+    vars(ours).pop("_loaded", None)
     if not isinstance(ours.dataset, IterableDataset):
-        ours._epochs.skipped_batches += call.arguments.get("num_batches", 0)
-
-    if stock is result:
+        ours._epochs.skipped_batches += num_batches
+    if loader_in(result) is result:
         return ours
+    _put_into(result, ours, source is dataloader)
+    return result
+
+
+def _put_into(prepared: Any, ours: Any, is_new: bool) -> None:
+    adapter = _adapter_in(prepared)
     adapter.base_dataloader = ours
-    adapter.use_stateful_dataloader = had_state or asked_for_state
-    if source is call.arguments["dataloader"]:
+    adapter.use_stateful_dataloader = isinstance(ours, StatefulDataLoader)
+    if is_new:
         _follow(adapter, ours)
     if adapter.use_stateful_dataloader:
-        adapter.dl_state_dict = ours.state_dict()
-        if "slice_fn" in vars(adapter):  # It dispatches.
-            adapter.slice_fn = _Padding(adapter.slice_fn)
-    return result
+        adapter.dl_state_dict = None  # Until it has yielded a batch, ours is up to date.
+        if _dispatches(adapter):
+            ours._reads_for_all_ranks, adapter.slice_fn = True, _Padding(adapter.slice_fn)
 
 
 def _follow(adapter: Any, ours: Any) -> None:
@@ -101,22 +106,60 @@ def _follow(adapter: Any, ours: Any) -> None:
         adapter.iteration = 0
 
 
+def _state_dict(original: Callable[..., Any], adapter: Any) -> Any:
+    if isinstance(ours := _ours_in(adapter), StatefulDataLoader) and adapter.dl_state_dict is None:
+        return ours.state_dict()
+    return original(adapter)
+
+
 def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: Any) -> None:
     original(adapter, state_dict)
     if (ours := _ours_in(adapter)) is not None:
         _follow(adapter, ours)
-        adapter.dl_state_dict = ours.state_dict()
-        if isinstance(padding := vars(adapter).get("slice_fn"), _Padding):
-            padding.saved = state_dict.get(_PADDING) if ours._loaded["pass"] else None
-            adapter.dl_state_dict[_PADDING] = padding.saved
+        state = ours.state_dict()
+        if _dispatches(adapter):
+            rows = state_dict.get(_PADDING) if ours._loaded["pass"] else None
+            adapter.slice_fn.saved = state[_PADDING] = rows
+        adapter.dl_state_dict = state
+
+
+def _iterate(original: Callable[[Any], Iterator[Any]], adapter: Any) -> Iterator[Any]:
+    ours = _ours_in(adapter)
+    return original(adapter) if ours is None else _batches(original, adapter, ours)
+
+
+def _batches(original: Callable[[Any], Iterator[Any]], adapter: Any, ours: Any) -> Iterator[Any]:
+    """accelerate reads ahead. A state is published only with the batch that it follows."""
+    has_state = isinstance(ours, StatefulDataLoader)
+    if has_state:
+        adapter.dl_state_dict = adapter.state_dict()
+    if isinstance(ours.dataset, IterableDataset):
+        # It skips a stream's batches by reading them, so a state from that epoch is past them.
+        skips = vars(adapter).setdefault("_batches_to_skip", adapter.skip_batches)
+        adapter.skip_batches = 0 if _batches_loaded_past(ours) else skips
+    adapter._sets_its_own_epoch, adapter._coming_state = hasattr(type(adapter), "set_epoch"), None
+    for batch in original(adapter):
+        if has_state:
+            adapter.dl_state_dict = adapter._coming_state
+        yield batch
+    if has_state and not _dispatches(adapter):
+        adapter.dl_state_dict = ours.state_dict() | {_FINISHED: True}
+
+
+def _set_epoch(original: Callable[..., None], adapter: Any, epoch: int) -> None:
+    original(adapter, epoch)
+    # Its own call before each epoch repeats the epoch after a break, so that one does not count.
+    is_its_own = vars(adapter).pop("_sets_its_own_epoch", False)
+    if (ours := _ours_in(adapter)) is not None and not is_its_own:
+        ours._epochs.given = int(epoch)
 
 
 def _update_state_dict(original: Callable[..., None], adapter: Any) -> None:
     """accelerate would correct torchdata's counters for its reading ahead. Ours are exact."""
     if not isinstance(ours := _ours_in(adapter), StatefulDataLoader):
         original(adapter)
-    elif "slice_fn" not in vars(adapter):
-        adapter.dl_state_dict = ours.state_dict() | {_FINISHED: adapter.end_of_dataloader}
+    elif not _dispatches(adapter):
+        adapter._coming_state = ours.state_dict() | {_FINISHED: adapter.end_of_dataloader}
     elif adapter.end_of_dataloader:
         _share_state(adapter, ours)
 
@@ -125,18 +168,18 @@ def _fetch_batches(original: Callable[..., Any], adapter: Any, iterator: Any) ->
     """A dispatcher reads a whole step ahead, so the state to save is the one from before that."""
     if isinstance(ours := _ours_in(adapter), StatefulDataLoader):
         _share_state(adapter, ours)
-        if (padding := adapter.slice_fn).iterator() is not iterator:
+        if not (padding := adapter.slice_fn).follows(iterator):
             padding.begin(iterator, is_wanted=not adapter._drop_last)
-        adapter.dl_state_dict[_PADDING] = padding.rows
+        adapter._coming_state[_PADDING] = padding.rows
     return original(adapter, iterator)
 
 
 def _share_state(adapter: Any, ours: StatefulDataLoader[Any]) -> None:
-    """Only the first process reads the loader, but `save_state` has all write the one file."""
+    """Only the first process reads the loader, but any may be asked for its state."""
     from accelerate.utils import broadcast_object_list
 
     (state,) = broadcast_object_list([None if adapter.state.process_index else ours.state_dict()])
-    adapter.dl_state_dict = state | {_FINISHED: adapter.end_of_dataloader}
+    adapter._coming_state = state | {_FINISHED: adapter.end_of_dataloader}
 
 
 class _Padding:
@@ -145,12 +188,15 @@ class _Padding:
 
     def __init__(self, cut: Callable[..., Any]) -> None:
         self._cut = cut
-        self.iterator: Callable[[], Any] = type(None)  # Weak: that of the epoch under way.
+        self._iterator: weakref.ref[Any] | None = None  # That of the epoch under way.
         self.saved = self.rows = None
         self._is_due = False
 
+    def follows(self, iterator: Any) -> bool:
+        return self._iterator is not None and self._iterator() is iterator
+
     def begin(self, iterator: Any, is_wanted: bool) -> None:
-        self.iterator, self._is_due = weakref.ref(iterator), is_wanted
+        self._iterator, self._is_due = weakref.ref(iterator), is_wanted
         self.rows, self.saved = self.saved, None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,63 +214,108 @@ class _Padding:
         return _Padding, (self._cut,)
 
 
-def _set_epoch(original: Callable[..., None], adapter: Any, epoch: int) -> None:
-    original(adapter, epoch)
-    # Its own call before each epoch repeats the epoch after a break, so that one does not count.
-    is_automatic = sys._getframe(2).f_globals["__name__"] == "accelerate.data_loader"
-    if (ours := _ours_in(adapter)) is None:
-        return
-    if not is_automatic:
-        ours._epochs.given = int(epoch)
-    elif isinstance(ours.dataset, IterableDataset):
-        # It skips a stream's batches by reading them, so a state from that epoch is past them.
-        skips = vars(adapter).setdefault("_batches_to_skip", adapter.skip_batches)
-        adapter.skip_batches = 0 if _continues_epoch(ours) else skips
+def _state_file(folder: str, number: int, process: int) -> Path:
+    """The first process uses accelerate's own name."""
+    stem = f"dl_state_dict_{number}" if number else "dl_state_dict"
+    return Path(folder, f"{stem}.process{process}.bin" if process else f"{stem}.bin")
 
 
-register(
-    "accelerate.data_loader",
-    DataLoader,
-    [
-        Hook("prepare_data_loader", _rebuild, needs=("dataloader",)),
-        Hook("skip_first_batches", _rebuild, needs=("dataloader", "num_batches")),
-        Hook("DataLoaderAdapter.load_state_dict", _load_state_dict, needs=("base_dataloader",)),
-        Hook("DataLoaderAdapter._update_state_dict", _update_state_dict, needs=("dl_state_dict",)),
-        Hook("DataLoaderDispatcher._fetch_batches", _fetch_batches, ("iterator", "_drop_last")),
-        Hook("DataLoaderShard.set_epoch", _set_epoch, needs=("iteration",)),
-        Hook("DataLoaderDispatcher.set_epoch", _set_epoch, needs=("iteration",)),
-    ],
-    "This version of accelerate replaces shmloader's loader with a stock one, and drops its "
-    "options and its state. Upgrade accelerate, or call shmloader.install() to keep the pool.",
-)
-
-
-def _save_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Every process writes a loader's state to the same file, which would mix ours up."""
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+@contextlib.contextmanager
+def _left_to_us(dataloaders: list[Any]) -> Iterator[dict[int, Any]]:
+    """Hides our loaders' states from accelerate, which has all processes share one file."""
     adapters = {
         number: adapter
-        for number, adapter in enumerate(map(_adapter_in, given["dataloaders"]))
+        for number, adapter in enumerate(map(_adapter_in, dataloaders))
         if _ours_in(adapter) is not None and getattr(adapter, "use_stateful_dataloader", False)
     }
     try:
         for adapter in adapters.values():
             adapter.use_stateful_dataloader = False
-        result = original(*args, **kwargs)
+        yield adapters
     finally:
         for adapter in adapters.values():
             adapter.use_stateful_dataloader = True
+
+
+def _save_state(
+    original: Callable[..., Any],
+    output_dir: str,
+    model_states: Any,
+    optimizers: Any,
+    schedulers: Any,
+    dataloaders: list[Any],
+    process_index: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = output_dir, model_states, optimizers, schedulers, dataloaders, process_index
+    with _left_to_us(dataloaders) as adapters:
+        result = original(*given, *args, **kwargs)
     for number, adapter in adapters.items():
-        path = Path(given["output_dir"], f"dl_state_dict{f'_{number}' * bool(number)}.bin")
-        torch.save(adapter.state_dict(), whole := path.with_suffix(f".{given['process_index']}"))
-        whole.replace(path)
+        path = _state_file(output_dir, number, process_index)
+        torch.save(adapter.state_dict(), unfinished := path.with_suffix(".part"))
+        unfinished.replace(path)
     return result
 
 
-register(
-    "accelerate.checkpointing",
-    DataLoader,
-    [Hook("save_accelerator_state", _save_state, ("dataloaders", "output_dir", "process_index"))],
-    "With this version of accelerate, save_state() on several processes may damage the file with a "
-    "StatefulDataLoader's state. Save the prepared loader's state_dict() yourself.",
+def _load_state(
+    original: Callable[..., Any],
+    input_dir: str,
+    models: Any,
+    optimizers: Any,
+    schedulers: Any,
+    dataloaders: list[Any],
+    process_index: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = input_dir, models, optimizers, schedulers, dataloaders, process_index
+    with _left_to_us(dataloaders) as adapters:
+        result = original(*given, *args, **kwargs)
+    from accelerate.utils import load
+
+    arguments = inspect.signature(original).bind(*given, *args, **kwargs).arguments
+    for number, adapter in adapters.items():
+        paths = (_state_file(input_dir, number, process) for process in (process_index, 0))
+        if path := next(filter(Path.exists, paths), None):
+            adapter.load_state_dict(load(path, **arguments.get("load_kwargs") or {}))
+    return result
+
+
+_PATCH = Patch(
+    "accelerate",
+    {
+        "data_loader.prepare_data_loader": _prepare,
+        "data_loader.skip_first_batches": _skip_first_batches,
+        "data_loader.DataLoaderAdapter.state_dict": _state_dict,
+        "data_loader.DataLoaderAdapter.load_state_dict": _load_state_dict,
+        "data_loader.DataLoaderAdapter._update_state_dict": _update_state_dict,
+        "data_loader.DataLoaderShard.__iter__": _iterate,
+        "data_loader.DataLoaderShard.set_epoch": _set_epoch,
+        "data_loader.DataLoaderDispatcher.__iter__": _iterate,
+        "data_loader.DataLoaderDispatcher.set_epoch": _set_epoch,
+        "data_loader.DataLoaderDispatcher._fetch_batches": _fetch_batches,
+        "data_loader.SkipDataLoader.__iter__": _iterate,
+        # These two are the first two, unless another library has wrapped those.
+        "accelerator.prepare_data_loader": _prepare,
+        "accelerator.skip_first_batches": _skip_first_batches,
+        "accelerator.save_accelerator_state": _save_state,
+        "accelerator.load_accelerator_state": _load_state,
+    },
 )
+# It cannot wait for a loader: `skip_first_batches(make_loader())` looks the function up first.
+_PATCH.apply()
+
+
+class _IsPrepared:
+    """`Accelerator.prepare` reads this attribute of a loader before it replaces the loader."""
+
+    def __get__(self, loader: Any, cls: type) -> bool:
+        if loader is not None and (obstacle := _PATCH.obstacle()) and would_lose_features(loader):
+            raise RuntimeError(
+                f"accelerate would drop this loader's options and state, because {obstacle}."
+            )
+        return False
+
+
+DataLoader._is_accelerate_prepared = _IsPrepared()  # type: ignore[attr-defined]

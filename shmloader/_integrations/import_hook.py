@@ -7,27 +7,40 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-import types
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
+Action = Callable[[ModuleType], object]
 
-def when_imported(name: str, action: Callable[[types.ModuleType], object]) -> None:
+
+def when_imported(name: str, action: Action) -> None:
     """Runs `action` on a module now, or as soon as something imports it."""
-    if name in sys.modules:
+    package = name.partition(".")[0]
+    if sys.modules.get(name) is not None:
         action(sys.modules[name])
-    elif importlib.util.find_spec(name.partition(".")[0]) is not None:
-        sys.meta_path.insert(0, _Watcher(name, action))
+    elif sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None:
+        _watcher.actions[name] = action
+        if _watcher not in sys.meta_path:
+            sys.meta_path.insert(0, _watcher)
+
+
+def stop_waiting(name: str) -> Action | None:
+    action = _watcher.actions.pop(name, None)
+    if not _watcher.actions and _watcher in sys.meta_path:
+        sys.meta_path.remove(_watcher)
+    return action
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[types.ModuleType], object]) -> None:
-        self._name = name
-        self._action = action
+    """A finder that finds nothing itself. It is on `sys.meta_path` only while it has an action."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, Action] = {}
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
+        if name not in self.actions:
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -35,11 +48,13 @@ class _Watcher:
             return spec
         execute = spec.loader.exec_module
 
-        def exec_module(module: types.ModuleType) -> None:
+        def exec_module(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action(module)
+            if module.__name__ == name and (action := stop_waiting(name)):
+                action(module)
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
+
+
+_watcher = _Watcher()

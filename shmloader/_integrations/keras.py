@@ -16,7 +16,7 @@ import numpy as np
 from shmloader._loader import DataLoader, warn_once
 from shmloader._resume import StatefulDataLoader
 
-from .patching import Hook, register
+from .patching import Patch
 
 
 class _TensorLike(np.ndarray[Any, Any]):
@@ -32,8 +32,7 @@ def _numpy_batches(original: Any, adapter: Any) -> Any:
     loader = adapter._dataloader
     if not isinstance(loader, DataLoader):
         return original(adapter)
-    # Keras's idea of a batch's structure has come from several libraries, always under this name.
-    tree = original.__globals__["tree"]
+    from keras import tree
 
     # Keras asks for iterators that it never reads, and those must not start an epoch.
     def batches() -> Iterator[Any]:
@@ -64,18 +63,10 @@ def _init_adapter(
         )
 
 
-register(
+Patch(
     "keras.src.trainers.data_adapters.torch_data_loader_adapter",
-    DataLoader,
-    [
-        Hook("TorchDataLoaderAdapter.__init__", _init_adapter, ("dataloader", "_dataloader")),
-        Hook(
-            "TorchDataLoaderAdapter.get_numpy_iterator",
-            _numpy_batches,
-            ("_dataloader", "tree", "map_structure"),
-        ),
-    ],
-    "This version of Keras may refuse a loader whose batches are NumPy arrays, and drop "
-    "shmloader's workers and options when it shards one. Pass shmloader.to_tf_dataset(loader) "
-    "instead.",
-)
+    {
+        "TorchDataLoaderAdapter.__init__": _init_adapter,
+        "TorchDataLoaderAdapter.get_numpy_iterator": _numpy_batches,
+    },
+).apply_for(DataLoader)

@@ -1,8 +1,8 @@
 """Makes a StatefulDataLoader resume exactly from any of Lightning's checkpoints.
 
-Lightning saves a loader's state at an epoch's end, but does not load it. It stops an epoch by
-counting batches, reads ahead in a loader with no length, opens some epochs twice, and may replace
-a loader between epochs.
+Lightning saves a loader's state at an epoch's end, but does not load it. It keeps only the first
+rank's. It stops an epoch by counting batches, reads ahead in a loader with no length, opens some
+epochs twice, and may replace a loader between epochs. No callback is called at these moments.
 """
 
 from __future__ import annotations
@@ -12,10 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmloader._fetch import dataset_state
-from shmloader._resume import Samplers, StatefulDataLoader, count_delivered, unseal
+import torch
 
-from .patching import Hook, register
+from shmloader._fetch import dataset_state
+from shmloader._loader import DataLoader
+from shmloader._resume import Samplers, StatefulDataLoader, count_delivered, guards, next_epoch_of
+
+from .patching import Patch
 
 _COUNTERS = ("ready", "started", "processed", "completed")  # Of Lightning's progress.
 
@@ -25,8 +28,10 @@ class _Training:
     """Our loaders in a trainer's CombinedLoader, and a saved content for each."""
 
     loaders: list[StatefulDataLoader[Any]]
+    plain: list[DataLoader[Any]]  # These have only a count of epochs.
     batches: Any  # Lightning's progress.
     before_opening: list[dict[str, Any]] = field(default_factory=list)
+    counts_before_opening: list[int] = field(default_factory=list)
     before_read: list[dict[str, Any]] = field(default_factory=list)
     # How many steps were done at the latest read, and the contents before the next step's batch.
     before_step: tuple[int, list[dict[str, Any]]] | None = None
@@ -48,6 +53,8 @@ class _Training:
         if self.reads <= len(getattr(fetcher, "batches", ())):
             for loader, content in zip(self.loaders, self.before_opening, strict=False):
                 loader._take_up(content)
+            for plain, count in zip(self.plain, self.counts_before_opening, strict=False):
+                plain._epochs.started = count
 
 
 def _training_of(owner: Any) -> _Training | None:
@@ -59,6 +66,7 @@ def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
     if training := _training_of(fetcher):
         training.undo_unused_opening(fetcher)
         training.before_opening, training.reads = training.contents(), 0
+        training.counts_before_opening = [plain._epochs.started for plain in training.plain]
         training.before_step, training.is_ahead = None, False
     return original(fetcher)
 
@@ -78,59 +86,107 @@ def _read(original: Callable[[Any], Any], fetcher: Any) -> Any:
 
 def _save(original: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any]:
     checkpoint = original(loop)
-    if (training := _training_of(loop)) and (contents := training.before_untrained_batches()):
-        stateful = [*map(id, filter(dataset_state.is_stateful, loop._combined_loader.flattened))]
-        for loader, content in zip(training.loaders, contents, strict=True):
-            checkpoint["combined_loader"][stateful.index(id(loader))] = loader._seal(content)
+    if not (training := _training_of(loop)) or not training.loaders:
+        return checkpoint
+    states = checkpoint["combined_loader"]
+    stateful = [*map(id, _stateful_loaders(loop))]
+    places = [stateful.index(id(loader)) for loader in training.loaders]
+    if contents := training.before_untrained_batches():
+        for at, loader, content in zip(places, training.loaders, contents, strict=True):
+            states[at] = loader._seal(content)
+    for of_rank in _of_all_ranks(loop.trainer, [states[at] for at in places]):
+        for at, state in zip(places, of_rank, strict=True):
+            states[at] = states[at] | state
     return checkpoint
+
+
+def _stateful_loaders(loop: Any) -> list[Any]:
+    """A checkpoint has a state for each of these, in this order."""
+    return list(filter(dataset_state.is_stateful, loop._combined_loader.flattened))
+
+
+def _of_all_ranks(trainer: Any, value: Any) -> list[Any]:
+    # After an exception, the others may never come to save.
+    is_alone = trainer.interrupted and not trainer.received_sigterm
+    if trainer.world_size == 1 or is_alone or not torch.distributed.is_initialized():
+        return []
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def _set_up_data(original: Callable[[Any], None], loop: Any) -> None:
     original(loop)
     training, every = _training_of(loop), loop.trainer.reload_dataloaders_every_n_epochs
+    if training and _was_opened_too_early(loop, training):
+        loop._load_combined_loader_states()
+        iter(loop._data_fetcher)
+        training = _training_of(loop)
     if training and every and (epoch := training.resumed_epoch) is not None:
         # Reloads then come when they would have, had the run not stopped.
         loop._last_train_dl_reload_epoch, training.resumed_epoch = epoch - epoch % every, None
 
 
+def _was_opened_too_early(loop: Any, training: _Training) -> bool:
+    """`estimated_stepping_batches` opens the loaders before a checkpoint is restored."""
+    if training.loaders:
+        return bool(loop._combined_loader_states_to_load)
+    epoch = loop.epoch_progress.current.processed
+    is_unused = training.reads <= len(getattr(loop._data_fetcher, "batches", ()))
+    return is_unused and any(count < epoch for count in training.counts_before_opening)
+
+
 def _load_states(original: Callable[[Any], None], loop: Any) -> None:
     """Lightning calls this with each new set of loaders, just before it opens them."""
-    combined, states = loop._combined_loader, list(loop._combined_loader_states_to_load)
-    ours = [each for each in combined.flattened if issubclass(type(each), StatefulDataLoader)]
+    combined, progress = loop._combined_loader, loop.epoch_progress.current
+    ours = [each for each in combined.flattened if issubclass(type(each), DataLoader)]
     if not ours:
         return original(loop)
-    training = _Training(ours, loop.epoch_loop.batch_progress)
-    progress = loop.epoch_progress.current
-    if earlier := _training_of(loop._data_fetcher):
+    stateful = [each for each in ours if isinstance(each, StatefulDataLoader)]
+    plain = [each for each in ours if not isinstance(each, StatefulDataLoader)]
+    # The loaders of an earlier epoch, or of an earlier `fit`.
+    if earlier := getattr(loop, "_shmloader_training", None):
         earlier.undo_unused_opening(loop._data_fetcher)
-        for loader, predecessor in zip(ours, earlier.loaders, strict=False):
+        for loader, predecessor in zip(stateful, earlier.loaders, strict=False):
             loader._succeed(predecessor._content())
     # Not in a table of ours, where a dataset that refers to the trainer would keep both alive.
-    combined._shmloader_training = training
+    training = _Training(stateful, plain, loop.epoch_loop.batch_progress)
+    loop._shmloader_training = combined._shmloader_training = training
+    has_states = bool(stateful and loop._combined_loader_states_to_load)
+    if has_states:
+        epoch = _resume_all(original, loop, training)
+    else:
+        original(loop)
+        epoch = progress.processed
+    for each in plain:
+        each._epochs.started = max(each._epochs.started, epoch)
+    if has_states or earlier:  # Lightning opens the epoch before it tells the samplers.
+        for loader in stateful:
+            for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                    set_epoch(epoch)
+
+
+def _resume_all(load: Callable[[Any], None], loop: Any, training: _Training) -> int:
+    """Returns the epoch that comes next."""
+    states, progress = list(loop._combined_loader_states_to_load), loop.epoch_progress.current
     epoch, is_over = progress.processed, False
-    if states:
-        _undo_unfinished_step(training.batches)
-    for at, loader in enumerate(
-        [*filter(dataset_state.is_stateful, combined.flattened)][: len(states)]
-    ):
-        if any(loader is each for each in ours):
+    _undo_unfinished_step(training.batches)
+    for at, loader in enumerate(_stateful_loaders(loop)[: len(states)]):
+        if any(loader is each for each in training.loaders):
             is_over = _resume(loop, loader, states[at])
             epoch = progress.processed + (is_over and progress.started > progress.processed)
             training.resumed_epoch = max(epoch - is_over, 0)
             states[at] = loader.state_dict()
     loop._combined_loader_states_to_load = states
-    original(loop)
+    load(loop)
     loop._combined_loader_states_to_load = []
-    if states and loop.restarting and (is_over or progress.started <= progress.processed):
+    if loop.restarting and (is_over or progress.started <= progress.processed):
         _end_saved_epoch(loop, epoch)
-    elif states and not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
+    elif not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
         # Before 2.5, it does not count the batch in which it saved, and so runs one too many.
-        batches = loop.epoch_loop.batch_progress.current
-        batches.completed = batches.processed
-    if states or earlier:  # Lightning opens the epoch before it tells the samplers.
-        for loader in ours:
-            for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-                getattr(sampler, "set_epoch", int)(epoch)
+        training.batches.current.completed = training.batches.current.processed
+    return int(epoch)
 
 
 def _undo_unfinished_step(batches: Any) -> None:
@@ -164,6 +220,8 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
     is_longest = combined.limits[[*map(id, combined.flattened)].index(id(loader))] == limit
     progress, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     was_last = batches.is_last_batch or progress.started <= progress.processed
+    if _asks_for_next_epoch(loader, state):
+        return True
     try:
         loader.load_state_dict(state)
     except ValueError:
@@ -174,7 +232,7 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
     record = loader._loaded["pass"]
     count = count_delivered(record) if record else 0
     is_over = not record or count >= limit or (count > 0 and (was_last or not loop.restarting))
-    if record and is_longest and loader._loaded["shape"] != state["loader"]["shape"]:
+    if record and is_longest and loader._loaded["shape"] != loader._unseal(state)["shape"]:
         # The epoch now has another number of batches, and Lightning ends it by that number.
         shift = (limit if is_over else count) - batches.current.ready
         for name in _COUNTERS:
@@ -189,10 +247,22 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
     return is_over
 
 
+def _asks_for_next_epoch(loader: Any, state: Any) -> bool:
+    """`loader.set_epoch` is the way past a state that cannot be continued."""
+    if loader._epochs.given is None:
+        return False
+    content = loader._unseal(state)
+    if not content["pass"] or loader._epochs.given != next_epoch_of(content):
+        return False
+    loader._epochs.given = None
+    loader._begin_at(content["pass_count"])
+    return True
+
+
 def _start_anew(loop: Any, loader: Any, state: Any) -> None:
     """Between epochs, another dataset or batch size is legitimate."""
     try:
-        content = unseal(state)
+        content = loader._unseal(state)
     except ValueError as error:
         return warnings.warn(f"{error} The loader starts anew.", stacklevel=2)
     loader._succeed(content)
@@ -204,20 +274,28 @@ def _start_anew(loop: Any, loader: Any, state: Any) -> None:
         )
 
 
-for _package in ("lightning.pytorch", "pytorch_lightning"):
-    _NEEDS = ("_combined_loader_states_to_load", "_combined_loader", "restarting")
-    _RELOAD = ("_last_train_dl_reload_epoch", "_load_combined_loader_states", "_data_fetcher")
-    register(
-        f"{_package}.loops.fit_loop",
-        StatefulDataLoader,
-        [
-            Hook("_FitLoop._load_combined_loader_states", _load_states, _NEEDS),
-            Hook("_FitLoop.setup_data", _set_up_data, _RELOAD),
-            Hook("_FitLoop.on_save_checkpoint", _save, ("_state_dicts",)),
-            Hook("_DataFetcher.__iter__", _open, ("combined_loader",)),
-            Hook("_DataFetcher.__next__", _read, ("length", "iterator")),
-        ],
-        "With this version of Lightning, a StatefulDataLoader may repeat or skip batches when it "
-        "resumes at an epoch's end, has no length, is reloaded or changes its size. Use Lightning "
-        "2.4 or later, or upgrade shmloader.",
-    )
+_PATCHES = [
+    Patch(
+        f"{package}.loops.fit_loop",
+        {
+            "_FitLoop._load_combined_loader_states": _load_states,
+            "_FitLoop.setup_data": _set_up_data,
+            "_FitLoop.on_save_checkpoint": _save,
+            "_DataFetcher.__iter__": _open,
+            "_DataFetcher.__next__": _read,
+        },
+    ).apply_for(DataLoader)
+    for package in ("lightning.pytorch", "pytorch_lightning")
+]
+
+
+def _require_hooks() -> None:
+    for patch in _PATCHES:
+        if obstacle := patch.obstacle():
+            raise RuntimeError(
+                "This process has imported Lightning, under which a StatefulDataLoader would not "
+                f"resume exactly, because {obstacle}."
+            )
+
+
+guards.append(_require_hooks)

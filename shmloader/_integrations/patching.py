@@ -1,89 +1,102 @@
-"""The one way in which we change another library's functions."""
+"""The one way in which we change another library: a named function is wrapped in one of ours."""
 
 from __future__ import annotations
 
-import inspect
+import functools
 import operator
-import types
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
-from shmloader._base import object_graph
-from shmloader._loader import warn_once, when_built
+from shmloader._base import MAY_PATCH
+from shmloader._loader import when_built
 
-from .import_hook import when_imported
+from .import_hook import stop_waiting, when_imported
 
-
-class Hook(NamedTuple):
-    path: str  # Of a function, from its module.
-    wrapper: Callable[..., Any]  # It is called with the original, and then the arguments.
-    needs: tuple[str, ...] = ()  # Parameters and attributes that the original's code must name.
+Wrapper = Callable[..., Any]  # It is called with the original function, and then the arguments.
 
 
-def register(module: str, loader_class: type, hooks: list[Hook], misfit: str) -> None:
-    """Patches `module` once it is imported and a `loader_class` has been built."""
+class Patch:
+    """Wrappers for a module's functions, by their paths in it. All of them are set, or none."""
 
-    def on_built(loader: Any) -> None:
-        if isinstance(loader, loader_class) and pending:
-            when_imported(pending.pop(), lambda found: patch(found, hooks, misfit))
+    def __init__(self, module: str, wrappers: dict[str, Wrapper]) -> None:
+        self._module, self._wrappers = module, wrappers
+        self._is_wanted = False
+        self._lacking: str | None = None
+        self._replaced: list[tuple[Any, str, Any, Any]] = []  # Owner, name, original, ours.
 
-    pending = [module]
-    when_built.append(on_built)
+    @property
+    def is_applied(self) -> bool:
+        return bool(self._replaced)
 
+    def apply_for(self, loader_class: type) -> Patch:
+        """Applies it once such a loader exists in this process."""
 
-def patch(module: Any, hooks: list[Hook], misfit: str) -> list[Callable[[], None]]:
-    """Sets all of the hooks, or none with `misfit` as a warning. Returns what undoes them."""
-    functions = [_find(module, hook) for hook in hooks]
-    if None in functions:
-        warn_once(misfit)
-        return []
-    return [_wrap(f, hook.wrapper) for f, hook in zip(functions, hooks, strict=True)]
+        def on_built(loader: Any) -> None:
+            if isinstance(loader, loader_class):
+                self.apply()
 
+        when_built.append(on_built)
+        return self
 
-def _find(module: Any, hook: Hook) -> types.FunctionType | None:
-    """The library's own function, which others may have decorated in any way, or replaced."""
-    try:
-        outermost = inspect.unwrap(operator.attrgetter(hook.path)(module))
-    except AttributeError:
+    def apply(self) -> None:
+        """It takes effect now, or when the module is imported."""
+        if MAY_PATCH and not self._is_wanted:
+            self._is_wanted = True
+            when_imported(self._module, self._wrap_all)
+
+    def undo(self) -> None:
+        """Where another library has wrapped ours in turn, ours stays and only passes calls on."""
+        self._is_wanted = False
+        stop_waiting(self._module)
+        while self._replaced:
+            owner, name, original, ours = self._replaced.pop()
+            if vars(owner).get(name) is ours:
+                _replace(owner, name, ours, original)
+
+    def obstacle(self) -> str | None:
+        """Why the module runs without the wrappers. None if it has them, or is not imported."""
+        if sys.modules.get(self._module) is None:
+            return None
+        if not MAY_PATCH:
+            return "SHMLOADER_PATCH=0 forbids the hooks that this needs. Unset it"
+        if self._lacking:
+            return f"this version lacks {self._module}.{self._lacking}. Upgrade it, or shmloader"
         return None
-    reached = (value for _, value in object_graph.reachable(outermost, "", through_code=True))
-    name = hook.path.rpartition(".")[2]
-    own = (
-        value
-        for value in reached
-        if type(value) is types.FunctionType
-        and (value.__code__.co_name, value.__globals__.get("__name__")) == (name, module.__name__)
-    )
-    if type(function := next(own, outermost)) is not types.FunctionType:
-        return None
-    names = {*function.__code__.co_varnames, *function.__code__.co_names}
-    return function if names.issuperset(hook.needs) else None
+
+    def _wrap_all(self, module: ModuleType) -> None:
+        for path in self._wrappers:
+            try:
+                operator.attrgetter(path)(module)
+            except AttributeError:
+                self._lacking = path
+                return
+        for path, wrapper in self._wrappers.items():
+            *outer, name = path.split(".")
+            owner = functools.reduce(getattr, outer, module)
+            original = getattr(owner, name)
+            if all(original is not ours for *_, ours in self._replaced):  # By another path.
+                self._wrap(owner, name, original, wrapper)
+
+    def _wrap(self, owner: Any, name: str, original: Any, wrapper: Wrapper) -> None:
+        @functools.wraps(original)
+        def ours(*args: Any, **kwargs: Any) -> Any:
+            if entry in self._replaced:
+                return wrapper(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        self._replaced.append(entry := (owner, name, original, ours))
+        _replace(owner, name, original, ours)
 
 
-def _wrap(function: Any, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Makes `function` call `wrapper(original, ...)`, also where it was imported by name."""
-    code = function.__code__
-    original = types.FunctionType(
-        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    original.__kwdefaults__ = function.__kwdefaults__
-    # New code for a function must have as many free variables as the old.
-    cells = "".join(f"cell{number}, " for number in range(len(code.co_freevars)))
-    namespace: dict[str, Any] = {}
-    exec(
-        f"def enclose({cells}):\n"
-        "    def forward(*args, _wrapper, _original, **kwargs):\n"
-        f"        ({cells})\n"
-        "        return _wrapper(_original, *args, **kwargs)\n"
-        "    return forward",
-        namespace,
-    )
-    function.__code__ = namespace["enclose"](*code.co_freevars).__code__
-    function.__kwdefaults__ = {"_wrapper": wrapper, "_original": original}
-    function.__wrapped__ = original
-
-    def undo() -> None:
-        function.__code__, function.__kwdefaults__ = code, original.__kwdefaults__
-        del function.__wrapped__
-
-    return undo
+def _replace(owner: Any, name: str, old: Any, new: Any) -> None:
+    """A module's function is also replaced in the modules that have imported it by name."""
+    setattr(owner, name, new)
+    if not isinstance(owner, ModuleType):
+        return
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Asking a lazy module for its attributes would load it.
+            names = object.__getattribute__(module, "__dict__")
+            names.update({alias: new for alias, value in list(names.items()) if value is old})

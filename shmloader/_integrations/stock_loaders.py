@@ -10,29 +10,27 @@ from torch.utils.data import DataLoader, dataloader
 from shmloader._base import torch_private
 from shmloader._loader import obstacle_to, open_iterator, warn_once
 
-from .patching import Hook, patch
-
-_undo: list[Callable[[], None]] = []
+from .patching import Patch
 
 
 def install() -> None:
     """From now on every `torch.utils.data.DataLoader` in this process iterates on our pool."""
-    hooks = [
-        Hook(torch_private.GET_ITERATOR, lambda _, loader: open_iterator(loader)),
-        Hook(torch_private.INIT_ITERATOR, _init_iterator),
-    ]
-    if not _undo:
-        _undo[:] = patch(dataloader, hooks, "This torch does not fit shmloader.install().")
+    _PATCH.apply()
+    if obstacle := _PATCH.obstacle():
+        raise RuntimeError(f"shmloader.install() cannot work, because {obstacle}.")
 
 
 def uninstall() -> None:
     """Undoes `install`. Iterators that exist, persistent ones too, keep the workers they have."""
-    while _undo:
-        _undo.pop()()
+    _PATCH.undo()
 
 
 def is_installed() -> bool:
-    return bool(_undo)
+    return _PATCH.is_applied
+
+
+def _get_iterator(original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+    return open_iterator(loader)
 
 
 def _init_iterator(
@@ -45,3 +43,9 @@ def _init_iterator(
             "torch's workers."
         )
     original(iterator, loader, *args, **kwargs)
+
+
+_PATCH = Patch(
+    dataloader.__name__,
+    {torch_private.GET_ITERATOR: _get_iterator, torch_private.INIT_ITERATOR: _init_iterator},
+)

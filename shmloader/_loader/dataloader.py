@@ -165,6 +165,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgrade_loader(state))
+        for observer in when_built:
+            observer(self)
 
     def __enter__(self: _Loader) -> _Loader:
         return self

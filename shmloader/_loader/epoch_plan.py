@@ -93,12 +93,13 @@ class EpochPlan:
         return count / (4 * (self.options.fetch_concurrency or 1))
 
     def start(self, lane: int) -> Start:
-        concurrency, skips = (
-            int(self.options.fetch_concurrency or 0),
-            self.options.max_bad_samples > 0,
-        )
         return Start(
-            self.epoch, lane, self._seed_key, concurrency=concurrency, skips_bad_samples=skips
+            self.epoch,
+            lane,
+            self._seed_key,
+            concurrency=int(self.options.fetch_concurrency or 0),
+            skips_bad_samples=self.options.max_bad_samples > 0,
+            warns_of_threads=self.is_seeded,
         )
 
     def next_in_lane(self, lane: int) -> int:
@@ -137,20 +138,17 @@ class EpochPlan:
 class Planning(HasOptions):
     """The part of our loaders that an iterator asks."""
 
-    # The counter's fields, as pickles have them.
-    _PICKLED = ("_shmloader_epoch", "_shmloader_passes", "_shmloader_skipped")
-
     @functools.cached_property
     def _epochs(self) -> EpochCounter:
-        return EpochCounter(*map(vars(self).pop, self._PICKLED, astuple(EpochCounter())))
+        return EpochCounter()
 
     def _plan_epoch(self) -> EpochPlan:
         return EpochPlan()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no workers."""
-        counts = dict(zip(self._PICKLED, astuple(self._epochs), strict=True))
-        state = {k: v for k, v in vars(self).items() if k != "_epochs"} | counts
+        state = {k: v for k, v in vars(self).items() if k != "_epochs"}
+        state["_epoch_counts"] = astuple(self._epochs)
         if type(count := state.get("num_workers")) is AutomaticCount:
             state["_automatic_count_is_final"] = count.is_final
         return state | {"_iterator": None}
@@ -158,6 +156,7 @@ class Planning(HasOptions):
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = vars(self)
         own.update(state)
+        own["_epochs"] = EpochCounter(*own.pop("_epoch_counts"))
         if (is_final := own.pop("_automatic_count_is_final", None)) is not None:
             own["num_workers"] = AutomaticCount(own["num_workers"], is_final)
 

@@ -1,8 +1,15 @@
 """Saves and restores the place in an epoch."""
 
-from .resumable_plan import count_delivered
+from . import state_format
+from .record import count_delivered, next_epoch_of
 from .sampler_state import Samplers
-from .state_format import unseal
-from .stateful_loader import StatefulDataLoader
+from .stateful_loader import StatefulDataLoader, guards
 
-__all__ = ["Samplers", "StatefulDataLoader", "count_delivered", "unseal"]
+__all__ = [
+    "Samplers",
+    "StatefulDataLoader",
+    "count_delivered",
+    "guards",
+    "next_epoch_of",
+    "state_format",
+]

@@ -19,7 +19,10 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from .sampler_run import extend_crc
+from shmloader._fetch import digests
+from shmloader._migration import UNKNOWN_ORDER
+
+from .record import way_on
 from .sampler_state import Samplers
 
 # The parts of a state's shape that may differ. A single process shuffles with another sampler.
@@ -79,6 +82,10 @@ def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]
     saved_epochs = (epoch for epoch in state["sampler_epochs"] if epoch is not None)
     epoch = next(saved_epochs, state["last_epoch"] or 0)
     epochs = [now if now is None else epoch for now in samplers.epochs()]
+    # Another size may come with another kind of sampler.
+    lost = samplers.without_owner(state["sampler_generators"])
+    kept = {path: each for path, each in state["sampler_generators"].items() if path not in lost}
+    state = {**state, "sampler_generators": kept}
     result = {**state, "shape": shape, "sampler_epochs": epochs}
     if record is None:
         is_alike = [each is None for each in epochs] == [e is None for e in state["sampler_epochs"]]
@@ -92,7 +99,7 @@ def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]
         return ValueError(
             f"This state is from within an epoch on {sizes[0]}, and cannot go on exactly on "
             f"{sizes[1]}, because {reason}. Finish the epoch with the old number of replicas and "
-            "batch size, or use a state from between epochs."
+            f"batch size. {way_on(state)} in place of loading the state."
         )
 
     if (sampler := plain_sampler(loader, samplers)) is None:
@@ -101,7 +108,7 @@ def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]
         raise refuse("each worker's copy of the dataset has a state of its own")
     if shape["number of skipped batches"]:
         raise refuse("the loader is from skip_first_batches")
-    if record["missing"] or not loader.in_order or record.get("order", {}) is None:
+    if record["missing"] or not loader.in_order or record["order"] is None:
         raise refuse(
             "with in_order=False or a sampler that is not torch's own, one rank cannot tell what "
             "the others have had"
@@ -124,16 +131,15 @@ def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]
         **record,
         "sampler_epochs": epochs,
         "order": order,
-        "resized": {"samples": done, "crc": extend_crc(0, indices[:done]), "first_batch": first},
+        "resized": {"samples": done, "crc": _crc(indices[:done]), "first_batch": first},
         "next": first,
-        "mark": {"position": first, "crc": 0, "start": start, "later": None},
+        "mark": {"position": first, "crc": 0, "start": start, "later": None, "only_ints": False},
     }
     return {**result, "pass_count": record["epoch"] + 1, "sampler_states": []}
 
 
 def _possible_orders(record: dict[str, Any], sampler: Any, epoch: int) -> Iterator[dict[str, Any]]:
-    """A state of format version 1 does not name its order, but its checksum tells which it was."""
-    if "order" in record:
+    if record["order"] != UNKNOWN_ORDER:
         yield record["order"]
         return
     for seed in (int(getattr(sampler, "seed", 0)) + epoch, record["seed"] + 1, None):
@@ -149,12 +155,16 @@ def _samples_done(
     replicas, each = shape["number of replicas"] or 1, batches * (shape["batch size"] or 1)
     rest = indices[offset:]
     shares = (_deal(rest, replicas, rank, order) for rank in range(replicas))
-    share = next((s for s in shares if extend_crc(0, s[:each]) == record["mark"]["crc"]), None)
-    if share is None or extend_crc(0, indices[:offset]) != before["crc"]:
+    share = next((s for s in shares if _crc(s[:each]) == record["mark"]["crc"]), None)
+    if share is None or _crc(indices[:offset]) != before["crc"]:
         return None
     # After the last batch, what drop_last has left out stays out.
     is_over = batches >= _batch_count(len(share), shape)
     return len(indices) if is_over else int(offset + each * replicas)
+
+
+def _crc(indices: list[int]) -> int:
+    return digests.extend_by_indices(0, indices)
 
 
 def _order(length: int, seed: int | None) -> list[int]:

@@ -2,42 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shmloader._fetch import dataset_state
+from shmloader._fetch import StreamStart, dataset_state, runs_no_user_code
 from shmloader._loader import EpochPlan, epoch_counter
 from shmloader._transport import Start
 
 from . import resizing
+from .record import Record, Snapshots
 from .sampler_run import SamplerRun
 from .sampler_state import Samplers
-
-Record = dict[str, Any]
-Snapshots = list[dict[str, Any] | None]  # Of each worker's copy of the dataset.
-
-
-def new_record(seed: int, epoch: int, samplers: Samplers, lanes: int) -> Record:
-    return {
-        "seed": seed,
-        "epoch": epoch,
-        "sampler_epochs": samplers.epochs(),
-        # Of a map dataset: all batches before `next` were delivered, but for those in `missing`.
-        "next": 0,
-        "missing": [],
-        "mark": None,
-        # Of an iterable dataset, by lane: batches delivered, and how many its snapshot covers.
-        "counts": [0] * lanes,
-        "covered": [0] * lanes,
-        "next_worker": 0,
-    }
-
-
-def count_delivered(record: Record) -> int:
-    return int(record["next"] - len(record["missing"]) + sum(record["counts"]))
 
 
 class ResumablePlan(EpochPlan):
@@ -45,11 +24,15 @@ class ResumablePlan(EpochPlan):
         self,
         record: Record,
         snapshots: Snapshots,
+        workers: dict[str, Any] | None,
         loaded_state: dict[str, Any] | None,
         snapshot_every: int,
         on_open: Callable[[Any, ResumablePlan], None],
     ) -> None:
-        self.seed, self.bad_count = record["seed"], record.get("bad_samples", 0)
+        """`workers` is the seed and the generators of persistent workers that read a stream."""
+        self.seed = workers["seed"] if workers and workers["seed"] else record["seed"]
+        self.workers = workers
+        self.bad_count = record["bad_samples"]
         self._lanes = len(record["counts"])
         # Replaced whole and never changed, so that a signal handler can save it at any moment.
         self._place = record, snapshots + [None] * (self._lanes - len(snapshots))
@@ -66,48 +49,57 @@ class ResumablePlan(EpochPlan):
         self, loader: DataLoader[Any], indices: Iterator[Any], base_seed: int, rank: int
     ) -> None:
         (record, snapshots), samplers = self._place, Samplers(loader)
-        self._count_epoch(loader, record["epoch"], record["seed"], rank)
-        self._is_iterable = isinstance(loader.dataset, IterableDataset)
-        self._skipped = epoch_counter(loader).skipped_batches
-        now = {"rank": rank, **_sharding(loader, samplers)}
-        if record.get("processes", now["processes"]) != now["processes"]:
+        now: Record = {
+            "rank": rank,
+            "sampler_rank": samplers.rank(),
+            "processes": samplers.processes(),
+        }
+        if record["processes"] not in (None, now["processes"]):
             raise ValueError(
                 f"The state was saved within an epoch that accelerate had dealt out to "
                 f"{record['processes']} processes, and cannot go on exactly on {now['processes']}. "
-                "Finish that epoch on the old number, or use a state from between epochs."
+                "Finish that epoch on the old number. To go on from the next epoch, call "
+                f"loader.set_epoch({record['epoch'] + 1})."
             )
-        # Lightning gives every rank the state of the first, whose indices were others.
-        verify = "rank" in record and all(record.get(key, now[key]) == now[key] for key in now)
+        self._count_epoch(loader, record["epoch"], record["seed"], rank)
+        self._is_iterable = isinstance(loader.dataset, IterableDataset)
+        self._skipped = epoch_counter(loader).skipped_batches
+        # Another rank's state has the checksums of other indices.
+        is_own = all(record[key] == now[key] for key in ("rank", "sampler_rank"))
         if record["mark"] is None:
             now["order"] = resizing.describe_order(loader, samplers, record["seed"] + 1)
         self._place = {**record, **now}, snapshots
-        # The lanes whose replay is to be compared with what was delivered.
-        replayed = zip(record["counts"], record["covered"], strict=True)
-        self._unverified = {
-            n for n, (had, covered) in enumerate(replayed) if verify and had > covered
-        }
-        rest = None
-        if "resized" in record:
-            rest = (
-                record["resized"]["first_batch"],
-                resizing.rest_of_epoch(loader, samplers, record),
-            )
-        self.run = SamplerRun(
-            samplers, record["seed"] + 1, self._snapshot_every, record["mark"], verify, rest
-        )
+        rest = resizing.rest_of_epoch(loader, samplers, record) if "resized" in record else None
+        self.run = SamplerRun(samplers, record, self._snapshot_every, is_own, rest)
+        saved_generators = self.unused_state["sampler_generators"] if self.unused_state else {}
         if self._is_iterable:
-            self._sent, self.first_lane = list(record["counts"]), record["next_worker"]
-            self.tasks = enumerate(samplers.chain[0])
-            self._blank_task = next(iter(samplers.chain[0]))
-            if record["counts"] != record["covered"] and not (
-                any(snapshots) or dataset_state.is_stateful(loader.dataset)
-            ):
-                _warn_of_replay(loader.dataset, sum(record["counts"]))
+            self._open_stream(loader, samplers)
         else:
-            self._snapshot_every = int(dataset_state.is_stateful(loader.dataset))
-            self.first_lane = _frontier(record) % self._lanes
-            self.tasks = _undelivered(self.run, record, self._skipped)
+            self._open_map(loader, samplers)
         self._on_open(loader, self)
+        if self.unused_state is not None and not self._is_iterable:
+            # Now, so that a sampler that cannot repeat itself fails the call of iter().
+            self.run.expect_owners(saved_generators)
+            self.tasks = itertools.chain(list(itertools.islice(self.tasks, 1)), self.tasks)
+
+    def _open_map(self, loader: DataLoader[Any], samplers: Samplers) -> None:
+        record, has_state = self._place[0], dataset_state.is_stateful(loader.dataset)
+        self._snapshot_every = int(has_state)
+        self.first_lane = _frontier(record) % self._lanes
+        self.tasks = _undelivered(self.run, record, self._skipped)
+        self._seeds_held = False
+        if not runs_no_user_code(loader.dataset, loader.collate_fn):
+            # By the sampler's rank, so that ranks that read the same samples augment them alike.
+            self._seed_key = self._seed_key or (record["seed"], samplers.rank(), self.epoch)
+            self._seeds_held = not has_state
+
+    def _open_stream(self, loader: DataLoader[Any], samplers: Samplers) -> None:
+        record, snapshots = self._place
+        self._sent, self.first_lane = list(record["counts"]), record["next_worker"]
+        self.tasks = enumerate(samplers.chain[0])
+        self._placeholders = next(iter(samplers.chain[0]))
+        if any(record["counts"]) and not any(snapshots):
+            _warn_if_stateless(loader.dataset, sum(record["counts"]))
 
     def place(self) -> tuple[Record, Snapshots]:
         marks = dict(self.run.marks)  # First: a mark goes only after the place has passed it.
@@ -120,24 +112,35 @@ class ResumablePlan(EpochPlan):
         return self._place[1]
 
     def start(self, lane: int) -> Start:
-        # A worker that lives on has its state already. One that is replaced does not.
-        snapshot = self.snapshots[lane] if lane in self._to_load and lane < self._lanes else None
+        snapshot = self.snapshots[lane] if lane < self._lanes else None
+        # A worker that lives on has its state, unless it read ahead of a loop that ended early.
+        is_ahead = self.workers and snapshot and not snapshot["ended"] and self._snapshot_every == 1
+        if lane not in self._to_load and not is_ahead:
+            snapshot = None
         self._to_load.add(lane)
-        return (
-            super()
-            .start(lane)
-            ._replace(
-                snapshot_every=self._snapshot_every, snapshot=snapshot, digests=self._is_iterable
-            )
-        )
+        start = super().start(lane)._replace(snapshot_every=self._snapshot_every, snapshot=snapshot)
+        if self._is_iterable:
+            return start._replace(stream=self._stream_start(lane, snapshot))
+        return start._replace(seeds_held=self._seeds_held)
 
-    def replays(self, lane: int) -> Iterator[tuple[int, Any, Any]]:
-        if not self._is_iterable:
-            return
-        record, _ = self._place
-        for count in range(record["covered"][lane], record["counts"][lane]):
-            batch_index = count * self._lanes + lane
-            yield batch_index, self._blank_task, self.param(batch_index)
+    def _stream_start(self, lane: int, snapshot: dict[str, Any] | None) -> StreamStart:
+        record = self._place[0]
+        count, params = record["counts"][lane], {}
+        if self.options.batch_param_fn:
+            first = snapshot["count"] if snapshot and not snapshot["generators"] else 0
+            indices = range(first * self._lanes + lane, count * self._lanes, self._lanes)
+            params = {batch_index: self.param(batch_index) for batch_index in indices}
+        return StreamStart(
+            seeds=record["global_seeds"],
+            lasts=self.workers is not None,
+            generators=self.workers["generators"][lane] if self.workers else {},
+            origin=record["origins"][lane],
+            delivered=count,
+            digest=record["digests"][lane],
+            lanes=self._lanes,
+            placeholders=self._placeholders,
+            params=params,
+        )
 
     def failed(self, batch_index: int, lane: int) -> None:
         """It counts once the loop has gone on, for it may be a signal handler's call to save."""
@@ -152,65 +155,58 @@ class ResumablePlan(EpochPlan):
         self._count(batch_index, lane, snapshot)
 
     def _count(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
-        record, snapshots = dict(self._place[0]), self._place[1]
+        record, snapshots = {**self._place[0], "bad_samples": self.bad_count}, self._place[1]
         position = batch_index - self._skipped
-        if self.bad_count:
-            record["bad_samples"] = self.bad_count
-        if snapshot and "digest" in snapshot:
-            self._verify_replay(lane, snapshot["digest_before"])
-            digests = record.get("digests", [None] * self._lanes)
-            record["digests"], snapshot = _with(digests, lane, snapshot["digest"]), None
-        if snapshot is not None:
-            snapshots = _with(snapshots, lane, snapshot)
         if self._is_iterable and lane >= 0:
-            count = record["counts"][lane] + 1
-            record["counts"] = _with(record["counts"], lane, count)
+            record["counts"] = _with(record["counts"], lane, record["counts"][lane] + 1)
             record["next_worker"] = (lane + 1) % self._lanes
-            if snapshot is not None:
-                record["covered"] = _with(record["covered"], lane, count)
+            snapshot = snapshot and self._note_report(record, lane, snapshot)
         elif not self._is_iterable and batch_index >= 0:
             missing = [*record["missing"], *range(record["next"], position)]
             record["missing"] = [each for each in missing if each != position]
             record["next"] = max(record["next"], position + 1)
+        if snapshot is not None:
+            snapshots = _with(snapshots, lane, snapshot)
         self._place, self.unused_state = (record, snapshots), None
         if not self._is_iterable and batch_index >= 0:
             # Only the first batch that is missing, now or later, can need its mark.
             self.run.marks.pop(position, None)
 
-    def _verify_replay(self, lane: int, replayed: dict[str, int]) -> None:
-        record, _ = self._place
-        if lane in self._unverified and "digests" in record:
-            self._unverified.remove(lane)
-            if (saved := record["digests"][lane]) is not None and saved != replayed:
-                self._unverified.clear()
-                _warn_of_other_samples(record["counts"][lane], lane, saved, replayed)
+    def _note_report(
+        self, record: Record, lane: int, report: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """Enters a stream's report in `record`. Returns the lane's new snapshot, if it has one."""
+        record["digests"] = _with(record["digests"], lane, report["digest"])
+        if self.workers is not None:
+            record["generators"] = _with(record["generators"], lane, report["generators"])
+        if report["snapshot"] is None:
+            return None
+        # A stream that draws random numbers is resumed from the snapshot before.
+        previous = self.snapshots[lane] if report["generators"] else None
+        return {
+            **report["snapshot"],
+            "count": record["counts"][lane],
+            "digest": report["digest"],
+            "generators": report["generators"],
+            "previous": previous and {**previous, "previous": None},
+        }
 
     def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
-        if not snapshot or "digest" in snapshot:  # There is none if it ended within its replay.
-            self._verify_replay(lane, snapshot["digest_before"] if snapshot else {})
-            snapshot = None
         self._failures = [failure for failure in self._failures if failure[1] != lane]
-        record, snapshots = self._place
-        self._place = (
-            {**record, "covered": _with(record["covered"], lane, record["counts"][lane])},
-            _with(snapshots, lane, snapshot or {"ended": True, "earlier_pass": False}),
-        )
+        record, snapshots = dict(self._place[0]), self._place[1]
+        report = snapshot or {"digest": {}, "generators": {}, "snapshot": None}
+        last = report["snapshot"] or {"ended": True, "earlier_pass": False}
+        last = self._note_report(record, lane, {**report, "snapshot": last})
+        self._place = record, _with(snapshots, lane, last)
 
     def finish(self) -> None:
         self.finished, self.unused_state = True, None
 
 
-def _sharding(loader: DataLoader[Any], samplers: Samplers) -> Record:
-    def first(name: str, parts: list[Any], default: int) -> int:
-        found = (getattr(part, name, None) for part in parts)
-        return next((value for value in found if type(value) is int), default)
-
-    parts = [*samplers.chain, loader.dataset]
-    accelerates = [part for part in parts if type(part).__module__.startswith("accelerate.")]
-    return {
-        "sampler_rank": first("rank", samplers.chain, 0),
-        "processes": first("num_processes", accelerates, 1),
-    }
+def lasting_workers(workers: dict[str, Any], record: Record) -> dict[str, Any]:
+    """A plan's `workers` for the epoch after that of `record`."""
+    pairs = zip(workers["generators"], record["generators"], strict=True)
+    return {**workers, "generators": [before | now for before, now in pairs]}
 
 
 def _frontier(record: Record) -> int:
@@ -229,23 +225,15 @@ def _undelivered(run: SamplerRun, record: Record, skipped: int) -> Iterator[tupl
             del run.marks[position]
 
 
-def _warn_of_replay(dataset: Any, batches: int) -> None:
+def _warn_if_stateless(dataset: Any, batches: int) -> None:
+    if dataset_state.omits_buffer(dataset):
+        lack = "leaves its shuffle buffer out of its state_dict()"
+    elif not dataset_state.is_stateful(dataset):
+        lack = "has no state_dict()"
+    else:
+        return
     warnings.warn(
-        f"{type(dataset).__name__} has no state_dict(), so resuming reads and discards the "
-        f"{batches} batches that were delivered. It must yield the same samples as before.",
-        stacklevel=2,
-    )
-
-
-def _warn_of_other_samples(
-    batches: int, lane: int, saved: dict[str, int], replayed: dict[str, int]
-) -> None:
-    differ = [path for path in saved | replayed if saved.get(path) != replayed.get(path)]
-    warnings.warn(
-        f"The dataset did not repeat itself: worker {lane}'s first {batches} batches differ from "
-        f"those that were delivered before the state was saved, in {', '.join(differ[:4])}. Unless "
-        "that is only random augmentation, this epoch repeats some samples and loses others. Give "
-        "the dataset state_dict() and load_state_dict(), or seed its shuffle by the epoch.",
-        RuntimeWarning,
+        f"{type(dataset).__name__} {lack}, so resuming reads and discards the {batches} batches "
+        "that were delivered. It must yield the same samples as before.",
         stacklevel=2,
     )

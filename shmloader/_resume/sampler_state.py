@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
+import weakref
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     DataLoader,
@@ -22,10 +24,7 @@ from shmloader._base import object_graph, rng
 from shmloader._fetch import dataset_state
 from shmloader._loader import sampler_chain
 
-from .state_format import dump_generator, load_generator
-
 _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")
 
 
 class Shuffler(torch.Generator):
@@ -38,10 +37,28 @@ def _is_part_of_a_state(part: Any) -> bool:
     )
 
 
+def _is_known(sampler: Any) -> bool:
+    if type(sampler) in (list, tuple, range, np.ndarray, torch.Tensor):
+        return True
+    return type(sampler).__module__.startswith(("torch.utils.data.", "accelerate."))
+
+
+def _first_int(parts: list[Any], name: str) -> int | None:
+    found = (getattr(part, name, None) for part in parts)
+    return next((value for value in found if type(value) is int), None)
+
+
+def _unwrapped(path: str) -> str:
+    """accelerate wraps a batch sampler in others, depending on the job."""
+    return re.sub(r"^(\.batch_sampler)+(?=\.sampler\.)", "", path)
+
+
 class Samplers:
     """A loader's chain of samplers, and those that they hold. Its lists have an entry for each."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = weakref.ref(loader)
+        self._loaders_generator, self._dataset = loader.generator, loader.dataset
         self.chain = sampler_chain(loader)
         self._held = object_graph.find_all(
             self.chain[0],
@@ -65,6 +82,30 @@ class Samplers:
             if isinstance(part, _SHUFFLING)
             and (part.generator in not_their_own or type(part.generator) is Shuffler)
         ]
+
+    def found_again(self) -> Samplers:
+        loader = self._loader()
+        assert loader is not None
+        return Samplers(loader)
+
+    @property
+    def may_draw(self) -> bool:
+        """Whether any could use the global generators."""
+        return not all(map(_is_known, self._all))
+
+    def rank(self) -> int:
+        return _first_int(self.chain, "rank") or _first_int(self.chain, "process_index") or 0
+
+    def processes(self) -> int:
+        """To how many accelerate deals out the batches."""
+        parts = [*self.chain, self._dataset]
+        accelerates = [part for part in parts if type(part).__module__.startswith("accelerate.")]
+        return _first_int(accelerates, "num_processes") or 1
+
+    def are_alike_in_all_ranks(self) -> bool:
+        """Whether a state has nothing of theirs but epochs."""
+        has_state = any(map(dataset_state.is_stateful, self._all))
+        return not (has_state or self.shuffling or self._generators())
 
     @contextlib.contextmanager
     def shuffling_from(self, shuffler: Shuffler) -> Iterator[None]:
@@ -95,21 +136,27 @@ class Samplers:
                     sampler.epoch = epoch
 
     def _generators(self) -> dict[str, Any]:
-        """By their paths. A dict's key may show its address, which becomes a serial number."""
-        numbers: dict[str, str] = {}
-        return {
-            _ADDRESS.sub(lambda at: numbers.setdefault(at[0], f" {len(numbers)}"), path): part
+        """By their paths. The loader saves its own."""
+        found = {
+            path: part
             for path, part in self._held.items()
-            if rng.is_generator(part) and not rng.is_global(part)
+            if rng.is_generator(part)
+            and not (rng.is_global(part) or part is self._loaders_generator)
         }
+        return {_unwrapped(path): part for path, part in rng.without_addresses(found).items()}
 
     def generators(self) -> dict[str, str]:
-        return {path: dump_generator(part) for path, part in self._generators().items()}
+        return {path: rng.dump(part) for path, part in self._generators().items()}
 
     def set_generators(self, states: dict[str, str]) -> None:
-        for path, generator in self._generators().items():
-            if path in states:
-                load_generator(generator, states[path])
+        generators = self._generators()
+        for path, state in states.items():
+            if _unwrapped(path) in generators:
+                rng.load(generators[_unwrapped(path)], state)
+
+    def without_owner(self, states: dict[str, str]) -> dict[str, str]:
+        generators = self._generators()
+        return {path: state for path, state in states.items() if _unwrapped(path) not in generators}
 
     def states(self) -> list[dict[str, Any] | None]:
         return [
@@ -123,10 +170,12 @@ class Samplers:
         """Epochs and generators stay as they are now."""
         epochs, generators = self.epochs(), self.generators()
         for sampler, state in zip(self._with_state, states, strict=False):
-            if state is not None and dataset_state.is_stateful(sampler):
-                (dataset_state.load_finished if finished else dataset_state.load)(
-                    sampler, state["sampler"]
-                )
+            if state is None or not dataset_state.is_stateful(sampler):
+                continue
+            if finished:
+                dataset_state.load_finished(sampler, state["sampler"])
+            else:
+                dataset_state.load(sampler, state["sampler"])
         self.set_epochs(epochs)
         if finished:
             self.set_generators(generators)

@@ -11,18 +11,22 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
-from shmloader._base import object_graph, require_int
+from shmloader._base import object_graph, require_int, rng, seeding
 from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader, next_epoch, options, sampler_chain
 
-from . import resizing, state_format
-from .resumable_plan import Record, ResumablePlan, Snapshots, count_delivered, new_record
+from . import ranks, resizing, state_format
+from .record import Record, Snapshots, count_delivered, new_record, no_progress
+from .resumable_plan import ResumablePlan, lasting_workers
 from .sampler_state import Samplers
 
 _T_co = TypeVar("_T_co", covariant=True)
 _ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[1:-1]
+
+# Integrations add themselves here. Each raises if a state that is saved or loaded could be misused.
+guards: list[Callable[[], None]] = []
 
 
 class StatefulDataLoader(DataLoader[_T_co]):
@@ -35,7 +39,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
     """
 
     _own_generator: torch.Generator | None = None
+    _global_seeds: list[int] | None = None
+    _sampler_draws = False  # Whether it has used the global generators in an earlier epoch.
+    _reads_for_all_ranks = False  # As under accelerate's `dispatch_batches`.
     _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
+    _at_epoch_start: dict[str, str]  # The generators that a stream holds.
     _in_transition: dict[str, Any] | None = None
     _latest: ResumablePlan | None = None
 
@@ -101,17 +109,43 @@ class StatefulDataLoader(DataLoader[_T_co]):
         state, samplers, lanes = self._loaded, Samplers(self), max(self.num_workers, 1)
         snapshots = state["snapshots"] if state else self._lasting_snapshots()
         if record:
+            assert state is not None
             samplers.set_epochs(record["sampler_epochs"])
+            self._set_dataset_generators(state["dataset_generators"])
             if len(record["counts"]) != lanes:
-                record = {**record, "counts": [0] * lanes, "covered": [0] * lanes}
+                record = {**record, **no_progress(lanes)}
         else:
             if state:
                 samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
-            record = new_record(_draw_seed(self._seeding_generator()), epoch, samplers, lanes)
+            record = self._new_record(epoch, samplers, lanes)
+            if isinstance(self.dataset, IterableDataset):
+                record["origins"] = snapshots + [None] * (lanes - len(snapshots))
+        self._at_epoch_start = self._dataset_generators()
+        workers = self._workers_for(record, state["workers"] if state else self._lasting_workers())
         every = self.snapshot_every_n_steps or 0
-        return ResumablePlan(record, snapshots, state, every, StatefulDataLoader._follow)
+        return ResumablePlan(record, snapshots, workers, state, every, StatefulDataLoader._follow)
+
+    def _new_record(self, epoch: int, samplers: Samplers, lanes: int) -> Record:
+        generator, count = self._seeding_generator(), self._epochs.started
+        if epoch and not count and generator is self._own_generator:
+            rng.load(generator, self._seeded_anew(epoch))  # Or it would repeat a run's first epoch.
+        record = new_record(_draw_seed(generator), epoch, samplers.epochs(), lanes)
+        if seeds := self._seeds_of_global_generators(samplers):
+            record["global_seeds"] = [seeding.derive(seed, count, epoch) for seed in seeds]
+        return record
+
+    def _workers_for(self, record: Record, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
+        """A stream's persistent workers keep their seed, and their generators run on."""
+        if not (isinstance(self.dataset, IterableDataset) and self.persistent_workers):
+            return None
+        if earlier and len(earlier["generators"]) == len(record["counts"]):
+            return earlier
+        # A DataPipe shuffles by the workers' seed, so it needs a new one in each epoch.
+        seed = None if isinstance(self.dataset, IterDataPipe) else record["seed"]
+        return {"seed": seed, "generators": [{}] * len(record["counts"])}
 
     def _follow(self, plan: ResumablePlan) -> None:
+        self._sampler_draws |= self._latest is not None and self._latest.run.has_drawn()
         self._latest, self._loaded = plan, None
 
     @contextlib.contextmanager
@@ -128,10 +162,20 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
         A signal handler may call it at any moment.
         """
+        for guard in guards:
+            guard()
         return self._seal(self._content())
 
     def _seal(self, content: dict[str, Any]) -> dict[str, Any]:
-        return state_format.seal({"shape": self._shape(), **content})
+        rank, size = self._rank_and_size()
+        content = {"shape": self._shape(), "rank": rank, "world_size": size, **content}
+        return state_format.seal(content, rank)
+
+    def _unseal(self, state_dict: Any) -> dict[str, Any]:
+        return state_format.unseal(state_dict, self._rank_and_size()[0])
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        return (0, 1) if self._reads_for_all_ranks else ranks.this_process()
 
     def _content(self) -> dict[str, Any]:
         if (given := self._in_transition or self._loaded) is not None:
@@ -147,7 +191,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "pass_count": self._epochs.started,
             "last_epoch": latest and latest.epoch,
             "given_epoch": self._epochs.given,
-            "generator": state_format.dump_generator(self._seeding_generator()),
+            "generator": rng.dump(self._seeding_generator()),
+            "global_seeds": self._seeds_of_global_generators(samplers),
+            "dataset_generators": self._at_epoch_start if record else self._dataset_generators(),
+            "workers": latest.workers if latest and record else self._lasting_workers(),
+            "sampler_draws": self._sampler_draws or (latest is not None and latest.run.has_drawn()),
             "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
             "sampler_generators": samplers.generators(),
             "sampler_states": samplers.states() if at_rest else [],
@@ -165,7 +213,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration continues from the state. If it is refused, nothing changes."""
-        state = self._fit(state_format.unseal(state_dict))
+        for guard in guards:
+            guard()
+        state = ranks.adopt(self._fit(self._unseal(state_dict)), self, *self._rank_and_size())
+        if state["generator"] is None:
+            state["generator"] = self._seeded_anew(state["pass_count"])
         with self._saving(state):
             self._take_up(state)
             self._epochs.given = state["given_epoch"]
@@ -177,21 +229,28 @@ class StatefulDataLoader(DataLoader[_T_co]):
         generator = self.generator
         if generator is None or generator is torch.default_generator:
             generator = torch.Generator()
-        state_format.load_generator(generator, state["generator"])
+        rng.load(generator, state["generator"])
         self.close()
         if generator is not self.generator:
             self._own_generator = generator
         self._loaded, self._latest = state, None
         # An epoch that is continued is counted again when it starts.
         self._epochs.started = state["pass_count"] - (state["pass"] is not None)
+        self._global_seeds, self._sampler_draws = state["global_seeds"], state["sampler_draws"]
         Samplers(self).set_generators(state["sampler_generators"])
+        self._set_dataset_generators(state["dataset_generators"])
 
     def _succeed(self, content: dict[str, Any]) -> None:
         """Takes over the count of epochs from an earlier loader, and its stream of seeds."""
-        self._epochs.started = content["pass_count"]
+        self._epochs.started, self._global_seeds = content["pass_count"], content["global_seeds"]
         if self.generator is None or self.generator is torch.default_generator:
             self._own_generator = torch.Generator()
-            state_format.load_generator(self._own_generator, content["generator"])
+            rng.load(self._own_generator, content["generator"])
+
+    def _begin_at(self, epoch: int) -> None:
+        """Goes on with seeds that this loader's earlier epochs, in another run, have not had."""
+        self._epochs.started = epoch
+        rng.load(self._seeding_generator(), self._seeded_anew(epoch))
 
     def _skip_saved_epoch(self) -> None:
         """Makes the loaded state one from after the end of its epoch."""
@@ -199,7 +258,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if state and state["pass"]:
             lasting = self.persistent_workers or not self.num_workers
             snapshots = _from_earlier_pass(state["snapshots"]) if lasting else []
-            self._take_up({**state, "pass": None, "snapshots": snapshots})
+            workers = state["workers"] and lasting_workers(state["workers"], state["pass"])
+            self._take_up({**state, "pass": None, "snapshots": snapshots, "workers": workers})
 
     def _shape(self) -> dict[str, Any]:
         """What a state must agree on with the loader that continues it."""
@@ -262,6 +322,44 @@ class StatefulDataLoader(DataLoader[_T_co]):
         assert self._own_generator is not None
         return self._own_generator
 
+    def _seeded_anew(self, epoch: int) -> str:
+        """The state of a seeding generator for a run that begins at this epoch."""
+        generator = self._seeding_generator()
+        seed = seeding.derive(_draw_seed(generator), epoch)
+        return rng.dump(torch.Generator(generator.device).manual_seed(seed))
+
+    def _seeds_of_global_generators(self, samplers: Samplers) -> list[int] | None:
+        """For a user's code that runs in this process, and gets global generators of its own."""
+        is_stream = isinstance(self.dataset, IterableDataset)
+        if self._global_seeds is None and (
+            not self.num_workers if is_stream else samplers.may_draw
+        ):
+            drawn = seeding.draw_global_seeds()
+            self._global_seeds = self._global_seeds or drawn  # A signal handler may have come.
+        return self._global_seeds
+
+    def _held_generators(self) -> dict[str, Any]:
+        """Those of a stream. A map dataset's are seeded for each batch, and need no saving."""
+        if not isinstance(self.dataset, IterableDataset):
+            return {}
+        held = rng.held_by(dataset=self.dataset, collate_fn=self.collate_fn)
+        seeding_generator = self._seeding_generator()
+        return {path: each for path, each in held.items() if each is not seeding_generator}
+
+    def _dataset_generators(self) -> dict[str, str]:
+        return {path: rng.dump(each) for path, each in self._held_generators().items()}
+
+    def _set_dataset_generators(self, states: dict[str, str]) -> None:
+        for path, generator in self._held_generators().items() if states else ():
+            if path in states:
+                rng.load(generator, states[path])
+
+    def _lasting_workers(self) -> dict[str, Any] | None:
+        latest = self._latest
+        if latest is None or latest.workers is None or self._iterator is None:
+            return None
+        return lasting_workers(latest.workers, latest.place()[0])
+
     def _lasting_snapshots(self) -> Snapshots:
         """Those of the dataset's copies that live on into the next epoch."""
         if self._latest is None or (self.num_workers and self._iterator is None):
@@ -289,7 +387,9 @@ def _draw_seed(generator: torch.Generator) -> int:
 
 def _from_earlier_pass(snapshots: Snapshots) -> Snapshots:
     return [
-        {**snapshot, "earlier_pass": True} if snapshot and "dataset" in snapshot else None
+        {**snapshot, **dataset_state.AT_START, "earlier_pass": True}
+        if snapshot and "dataset" in snapshot
+        else None
         for snapshot in snapshots
     ]
 

@@ -52,7 +52,9 @@ class Start(NamedTuple):
     skips_bad_samples: bool = False
     is_guess: bool = False  # The worker remembers its random streams as they are now,
     rewinds: bool = False  # and goes back to them, because that guess was wrong.
-    digests: bool = False  # A stream without a state sends checksums in place of snapshots.
+    warns_of_threads: bool = False  # Which share the generators that `seed_key` seeds.
+    seeds_held: bool = False  # Whether `seed_key` also seeds the dataset's own generators.
+    stream: Any = None  # The StreamStart of an iterable dataset whose place is saved.
 
 
 class Clocks(NamedTuple):

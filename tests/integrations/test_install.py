@@ -12,6 +12,8 @@ from support.datasets import Computed, draws, filled
 from support.processes import run
 from support.proof import carried_by_our_pool, in_our_worker
 
+pytestmark = pytest.mark.patches
+
 
 @pytest.fixture(autouse=True)
 def uninstalled_afterwards():
@@ -96,19 +98,19 @@ def test_a_context_of_threads_is_left_to_stock_with_one_warning():
         )
 
 
-def test_importing_patches_and_loads_nothing():
+def test_without_accelerate_importing_patches_and_loads_nothing():
     source = """if True:
         import sys, torch
+        sys.modules["accelerate"] = None
         from multiprocessing.reduction import ForkingPickler
         from torch.utils.data import dataloader, _utils
         def look():
             classes = dataloader.DataLoader, dataloader._BaseDataLoaderIter, torch.UntypedStorage
             tables = *map(vars, classes), _utils.collate.default_collate_fn_map
-            code = dataloader.DataLoader._get_iterator.__code__
-            return [dict(table) for table in tables], list(sys.meta_path), code
+            return [dict(table) for table in tables], list(sys.meta_path)
         before = look()
         import shmloader
         assert look() == before
-        assert not {"tensorflow", "jax", "accelerate"} & set(sys.modules)
+        assert not {"tensorflow", "jax", "lightning"} & set(sys.modules)
     """
     run([sys.executable, "-c", source])

@@ -1,35 +1,57 @@
-"""A hook that does not fit the installed library warns once and steps aside."""
+"""Wrappers are set all together or not at all, and can be taken off again."""
 
+import sys
 import types
 
 import pytest
 
-from shmloader._integrations.patching import Hook, patch
+from shmloader._integrations.patching import Patch
 
-
-def library():
-    module = types.ModuleType("library")
-    exec("def first(loader): return loader\ndef second(loader, size=2): return size", vars(module))
-    return module
+pytestmark = pytest.mark.patches
 
 
 def doubled(original, *args, **kwargs):
     return 2 * original(*args, **kwargs)
 
 
-def test_hooks_reach_names_that_were_imported_earlier_and_can_be_undone():
-    module = library()
-    second = module.second
-    (undo,) = patch(module, [Hook("second", doubled, needs=("size",))], "unused")
-    assert (second(0), second(0, size=5)) == (4, 10)
-    undo()
-    assert second(0) == 2
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """It is not imported yet."""
+    (tmp_path / "library.py").write_text("def one(): return 1\ndef size(of=2): return of\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda: __import__("library")
+    sys.modules.pop("library", None)
 
 
-@pytest.mark.parametrize("misfit", [Hook("third", doubled), Hook("second", doubled, ("count",))])
-def test_one_hook_that_does_not_fit_leaves_all_unset(recwarn, misfit):
-    module = library()
-    for _ in range(2):
-        assert patch(module, [Hook("first", doubled), misfit], f"No {misfit.path}.") == []
-    assert module.first(1) == 1
-    assert [str(warning.message) for warning in recwarn] == [f"No {misfit.path}."]
+def test_wrappers_reach_names_that_were_imported_earlier_and_can_be_undone(library, monkeypatch):
+    monkeypatch.setitem(sys.modules, "script", script := types.ModuleType("script"))
+    script.renamed = original = library().size
+    (patch := Patch("library", {"size": doubled})).apply()
+    assert (library().size(), script.renamed(of=5)) == (4, 10)
+    patch.undo()
+    assert library().size is script.renamed is original
+
+
+def test_a_patch_waits_for_the_import_unless_it_is_undone(library):
+    before = list(sys.meta_path)
+    (patch := Patch("library", {"one": doubled})).apply()
+    patch.undo()
+    assert sys.meta_path == before
+    patch.apply()
+    assert library().one() == 2
+    assert sys.meta_path == before
+
+
+def test_undoing_leaves_a_later_wrapper_of_another_librarys_in_place(library):
+    (patch := Patch("library", {"one": doubled})).apply()
+    ours = library().one
+    library().one = lambda: ours() + 10
+    patch.undo()
+    assert library().one() == 11
+
+
+def test_one_function_that_is_missing_leaves_all_as_they_were(library):
+    (patch := Patch("library", {"one": doubled, "third": doubled})).apply()
+    assert patch.obstacle() is None
+    assert library().one() == 1
+    assert "lacks library.third" in patch.obstacle()

@@ -16,7 +16,6 @@ from shmloader import StatefulDataLoader, get_batch_info
 from support.datasets import Computed
 from support.depth import examples
 
-pytestmark = pytest.mark.filterwarnings("error:The sampler gives")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -83,7 +82,7 @@ def test_each_remaining_sample_comes_once(length, shuffle, drop_last, drops_tail
         had += flat(take(iterators, count))
         state = loaders[saver % size[0]].state_dict()
         loaders = loaded(job(*following, **options), state)
-        if state["loader"]["pass"] is None:
+        if state["rank 0"][0]["pass"] is None:
             break
     else:
         had += flat(take(loaders))
@@ -114,7 +113,7 @@ def test_the_epoch_ends_on_its_usual_last_batch_index():
     assert len(loader) == 8
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_state_of_each_format_is_resized(version):
     saved = json.loads((FIXTURES / f"state-{version}-distributed.json").read_text())
     assert saved["state"]["version"] == version

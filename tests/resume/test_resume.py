@@ -25,9 +25,7 @@ from support.processes import run, script
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 _TRACED = ("shmloader._resume", "shmloader._loader")
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*has no state_dict", "error:The sampler gives", "error:The dataset did not repeat"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
 
 
 class Cursor:
@@ -103,9 +101,63 @@ class KnowsOnlyItsRound(data.Sampler):
         assert state == {"round": 0}
 
 
+class FromGlobals(data.Sampler):
+    def __iter__(self):
+        for index in random.sample(range(9), 9):
+            yield index + np.random.randint(2) + int(torch.randint(2, ()))
+
+
+class Jittered(Shuffling):
+    def __iter__(self):
+        return (index + random.randrange(3) for index in super().__iter__())
+
+
+class MakesItsGenerator(data.Sampler):
+    rng = None
+
+    def __iter__(self):
+        self.rng = self.rng or random.Random(4)
+        return iter(self.rng.sample(range(11), 11))
+
+
+class ShuffledInBlocks(Counting):
+    """Its state has its place, but not its order."""
+
+    def __init__(self, length, function, block):
+        super().__init__(length, function)
+        self.block = block
+
+    def __iter__(self):
+        while self.place < self.length:
+            first = self.place - self.place % self.block
+            order = first + np.random.permutation(self.block)
+            for index in order[self.place - first :].tolist():
+                self.place += 1
+                yield self.function(index)
+        self.place = 0
+
+
 def described(index):
     info = get_batch_info()
     return draws(index), info.epoch, info.batch_index, info.param
+
+
+class Augmenter:
+    """Holds its generators, as the transforms of MONAI and albumentations do."""
+
+    def __init__(self, rng):
+        self.steps = [rng, np.random.RandomState(random.getrandbits(9)), fresh_generator()]
+
+    def __call__(self, index):
+        first, second, third = self.steps
+        return index, first.random(), second.normal(), torch.rand((), generator=third)
+
+
+SAMPLES = {
+    "plain": lambda: identity,
+    "global generators": lambda: described,
+    "own generators": lambda: Augmenter(np.random.default_rng(random.getrandbits(9))),
+}
 
 
 def fresh_generator():
@@ -132,6 +184,11 @@ KINDS = {
         {"sampler": Twice(random.Random(random.random()))},
     ),
     "state without a place": lambda f: (Computed(11, f), {"sampler": KnowsOnlyItsRound()}),
+    "global generators": lambda f: (Computed(11, f), {"sampler": FromGlobals()}),
+    "a state and global generators": lambda f: (Computed(11, f), {"sampler": Jittered(9)}),
+    "generator made late": lambda f: (Computed(11, f), {"sampler": MakesItsGenerator()}),
+    "stream that shuffles": lambda f: (ShuffledInBlocks(12, f, 12), {}),
+    "stream that shuffles blocks": lambda f: (ShuffledInBlocks(12, f, 3), {}),
     "stream": lambda f: (Sharded(11, f), {}),
     "stateful stream": lambda f: (Counting(11, f), {}),
     "stateful stream iterator": lambda f: (WithCursor(5), {}),
@@ -152,9 +209,10 @@ def steps(loader, epochs):
 
 
 @pytest.mark.timeout(400)
-@settings(max_examples=examples(200))
+@settings(max_examples=examples(300))
 @given(
     kind=st.sampled_from(list(KINDS)),
+    sample=st.sampled_from(list(SAMPLES)),
     workers=st.sampled_from([0, 0, 1, 3]),
     persistent=st.booleans(),
     seeded=st.booleans(),
@@ -163,13 +221,14 @@ def steps(loader, epochs):
     cuts=st.lists(st.integers(0, 8), min_size=1, max_size=3),
 )
 def test_the_rest_and_later_epochs_match(
-    kind, workers, persistent, seeded, batch_size, every, cuts
+    kind, sample, workers, persistent, seeded, batch_size, every, cuts
 ):
     def make(seed):
         seed_everything(seed)
-        dataset, options = KINDS[kind](described if seeded else identity)
+        dataset, options = KINDS[kind](SAMPLES[sample]())
         if seeded:
-            options.update(batch_seed=3, batch_param_fn=lambda rng: rng.random())
+            options.update(batch_seed=3)
+        options.update(batch_param_fn=lambda rng: rng.random())
         options.update(num_workers=workers, persistent_workers=persistent and workers > 0)
         return StatefulDataLoader(dataset, batch_size, snapshot_every_n_steps=every, **options)
 
@@ -268,16 +327,6 @@ def test_setting_a_later_epoch_skips_the_rest_with_a_warning():
         assert len(list(twin)) == 6
 
 
-def test_a_sampler_that_cannot_repeat_itself_is_warned_of():
-    class Unrepeatable:
-        def __iter__(self):
-            return iter(random.sample(range(99), 99))
-
-    _, twin = resumed(lambda: StatefulDataLoader(range(99), sampler=Unrepeatable()), 5)
-    with pytest.warns(UserWarning, match="another order"):
-        list(twin)
-
-
 def test_resuming_leaves_the_global_streams_alone():
     loader = StatefulDataLoader(range(9), shuffle=True, num_workers=1)
     next(iter(loader))
@@ -298,7 +347,8 @@ def test_the_state_does_not_grow_with_the_dataset():
 
 
 def damaged(state):
-    state["loader"]["pass"]["next"] += 1
+    content, _ = state["rank 0"]
+    content["pass"]["next"] += 1
     return state
 
 
@@ -306,10 +356,10 @@ def damaged(state):
     ("change", "other", "message"),
     [
         (damaged, {}, "damaged"),
-        (lambda state: {k: v for k, v in state.items() if k != "loader"}, {}, "damaged"),
+        (lambda state: {k: v for k, v in state.items() if k != "rank 0"}, {}, "damaged"),
         (lambda state: {}, {}, "damaged"),
         (lambda state: None, {}, "must be a dict"),
-        (lambda state: {**state, "version": 3}, {}, "newer"),
+        (lambda state: {**state, "version": 4}, {}, "newer"),
         (lambda state: {"_num_yielded": 1, "_index_sampler_state": None}, {}, "torchdata"),
         (identity, {"dataset": range(13)}, "dataset length was 13"),
         (identity, {"batch_size": 3, "shuffle": False}, "batch size was 3"),
@@ -348,7 +398,7 @@ def fixture_rest(loader):
 
 
 @pytest.mark.parametrize("name", ["shuffle", "stateful sampler", "stateful stream", "stream"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_state_of_each_format_resumes(name, version):
     saved = json.loads((FIXTURES / f"state-{version}.json").read_text())[name]
     assert saved["state"]["version"] == version
@@ -420,3 +470,12 @@ def test_an_error_that_the_loop_went_past_is_not_met_again(workers):
     assert next(batches) == 2
     (twin := make()).load_state_dict(loader.state_dict())
     assert len(list(twin)) == 3
+
+
+@pytest.mark.parametrize("name", ["global generators", "stream that shuffles", "stream"])
+def test_a_state_of_format_3_continues_its_random_numbers(name):
+    saved = json.loads((FIXTURES / "state-3.json").read_text())[f"{name}, no batch_seed"]
+    loader = fixture_loader(name)
+    loader.batch_seed = None
+    loader.load_state_dict(saved["state"])
+    assert fixture_rest(loader) == saved["rest"]

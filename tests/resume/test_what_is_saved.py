@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import warnings
 from collections import deque
 from types import SimpleNamespace
 
@@ -12,9 +11,10 @@ import torch
 from torch.utils import data
 
 from shmloader import StatefulDataLoader
-from support.compare import assert_same, seed_everything
+from support.compare import assert_same, random_streams, seed_everything
+from support.datasets import Computed, Counting, draws
 
-pytestmark = pytest.mark.filterwarnings("error:The sampler gives")
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict", "ignore:.*epoch is skipped")
 
 
 class Shuffled(data.Sampler):
@@ -128,34 +128,166 @@ SAMPLES = {
 }
 
 
-def resumed_with(first, second, workers):
-    """The warnings of a resume, and of a second one."""
-    loader, messages = StatefulDataLoader(first, 2, num_workers=workers), []
-    list(itertools.islice(loader, 5))
-    for count in (3, None):
-        state, loader = loader.state_dict(), StatefulDataLoader(second, 2, num_workers=workers)
-        loader.load_state_dict(state)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            list(itertools.islice(loader, count))
-        messages.append([str(w.message) for w in caught if "did not repeat" in str(w.message)])
-    return messages
+def resumed_with(first, second, **options):
+    loader, resumed = (StatefulDataLoader(each, 2, **options) for each in (first, second))
+    list(itertools.islice(batches := iter(loader), 5))
+    resumed.load_state_dict(loader.state_dict())
+    return resumed, batches
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
-def test_a_replay_that_differs_is_named(sample, workers):
-    assert resumed_with(Stream(0, sample), Stream(0, sample), workers) == [[], []]
-    (message,), later = resumed_with(Stream(0, sample), Stream(1, sample), workers)
-    assert "in batch['ids']" in message
-    assert "mask" not in message
-    assert later == []
+def test_a_replay_that_differs_is_refused_until_the_next_epoch_is_set(sample, workers):
+    resumed, rest = resumed_with(Stream(0, sample), Stream(0, sample), num_workers=workers)
+    assert repr(list(resumed)) == repr(list(rest))
+    resumed, _ = resumed_with(Stream(0, sample), Stream(1, sample), num_workers=workers)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"(?s)save., in batch\['ids'\].*set_epoch\(1\)"):
+            next(iter(resumed))
+    resumed.set_epoch(1)
+    assert len(list(resumed)) == 20
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_replay_that_ends_early_is_named(workers):
-    (message,), _ = resumed_with(Stream(0, int), Stream(0, int, length=4), workers)
-    assert "repeats some samples and loses others" in message
+def test_a_replay_that_ends_early_is_refused(workers):
+    resumed, _ = resumed_with(Stream(0, int), Stream(0, int, length=4), num_workers=workers)
+    with pytest.raises(ValueError, match="repeat some samples and lose others"):
+        list(resumed)
+
+
+class ShardedAfterShuffling(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        for position in range(40):
+            if position % 8 == 0:
+                order = position + np.random.permutation(8)
+            if position % info.num_workers == info.id:
+                yield order[position % 8]
+
+
+def seed_alike(_):
+    np.random.seed(7)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_that_are_seeded_alike_still_shuffle_alike(persistent):
+    options = {"num_workers": 2, "worker_init_fn": seed_alike, "persistent_workers": persistent}
+    loader, resumed = (StatefulDataLoader(ShardedAfterShuffling(), 2, **options) for _ in range(2))
+    assert sorted(torch.cat(list(loader)).tolist()) == list(range(40))
+    first = next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(torch.cat([first, *resumed]).tolist()) == list(range(40))
+
+
+def test_a_persistent_worker_goes_on_from_the_last_batch_that_the_loop_took():
+    def make():
+        return StatefulDataLoader(Counting(99, draws), 2, num_workers=2, persistent_workers=True)
+
+    list(itertools.islice(loader := make(), 3))
+    next(batches := iter(loader))
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert_same(list(resumed), list(batches))
+
+
+class Unrepeatable(data.Sampler):
+    def __init__(self, form, length=40):
+        self.form, self.length = form, length
+
+    def __iter__(self):
+        return map(self.form, random.SystemRandom().sample(range(40), self.length))
+
+
+FORMS = [int, str, lambda n: (0, n), lambda n: np.array([0, n]), lambda n: {"at": n}]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_sampler_that_cannot_repeat_itself_is_refused_until_the_next_epoch_is_set(form, workers):
+    dataset = Computed(40, lambda _: 0)
+    resumed, _ = resumed_with(dataset, dataset, sampler=Unrepeatable(form), num_workers=workers)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"another order.*set_epoch\(1\)"):
+            iter(resumed)
+    resumed.set_epoch(1)
+    assert len(list(resumed)) == 20
+
+
+def test_a_sampler_that_ends_before_the_saved_place_is_refused():
+    resumed, _ = resumed_with(range(40), range(40), sampler=Unrepeatable(int))
+    resumed.sampler.length = 4
+    with pytest.raises(ValueError, match="another order"):
+        iter(resumed)
+
+
+class Named(data.Sampler):
+    def __init__(self, name):
+        setattr(self, name, random.Random(0))
+
+    def __iter__(self):
+        (rng,) = vars(self).values()
+        return iter(rng.sample(range(9), 9))
+
+
+@pytest.mark.parametrize("count", [2, None])
+def test_a_saved_generator_without_an_owner_is_refused(count):
+    saved, resumed = (StatefulDataLoader(range(9), sampler=Named(name)) for name in ("old", "new"))
+    list(itertools.islice(saved, count))
+    resumed.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match=r"generator \S+\.old.*set_epoch\(1\)"):
+        iter(resumed)
+
+
+def test_a_run_that_begins_at_a_later_epoch_does_not_repeat_the_first():
+    def order(epoch):
+        seed_everything(0)
+        loader = StatefulDataLoader(range(40), None, shuffle=True)
+        loader.set_epoch(epoch)
+        return list(loader)
+
+    assert order(0) != order(3) == order(3)
+
+
+class Shuffler(data.Sampler):
+    def __iter__(self):
+        return iter(np.random.permutation(40).tolist())
+
+
+def test_processes_that_agree_on_one_global_generator_agree_on_its_order():
+    def orders(torch_seed):
+        np.random.seed(0), torch.manual_seed(torch_seed)
+        loader = StatefulDataLoader(range(40), None, sampler=Shuffler())
+        return list(loader), list(loader)
+
+    first, second = orders(1)
+    assert first != second
+    assert (first, second) == orders(2)
+
+
+class Paired(data.Dataset):
+    def __init__(self):
+        self.for_image, self.for_mask, self.other = (random.Random(seed) for seed in (1, 1, 2))
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.for_image.random(), self.for_mask.random(), self.other.random()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_generators_that_a_dataset_seeded_alike_stay_alike(workers):
+    loader = StatefulDataLoader(Paired(), None, num_workers=workers)
+    images, masks, others = zip(*loader, *loader, strict=True)
+    assert images == masks
+    assert len({*images, *others}) == 24
+
+
+@pytest.mark.parametrize("dataset", [Computed(6, draws), Counting(6, draws)])
+def test_loading_in_this_process_leaves_the_loops_random_numbers_alone(dataset):
+    list(loader := StatefulDataLoader(dataset, 2))
+    before = random_streams()
+    list(loader)
+    assert random_streams() == before
 
 
 def test_the_checksum_leaves_batches_resizable():

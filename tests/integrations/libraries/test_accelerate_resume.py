@@ -1,20 +1,24 @@
 """A prepared loader on two real processes, stopped at each step and resumed in new ones."""
 
+import signal
+
 import accelerate
 import pytest
 
 from shmloader import StatefulDataLoader
-from support.datasets import Counting
+from support.datasets import Computed, Counting
 from support.processes import run, script, torchrun
 
 pytestmark = pytest.mark.timeout(300)
 
 SOURCE = """
-    import itertools, json, warnings
+    import itertools, json
     import accelerate
     from support.compare import seed_everything
 
-    warnings.filterwarnings("error", "The dataset did not repeat|The sampler gives")
+    def own(index):
+        return 100 * int(os.environ["RANK"]) + index + torch.rand(())
+
     CASES = {
         "a stream": (lambda: Sharded(23, int), {}, {}),
         "a stream with a state": (lambda: Counting(23, int), {"num_workers": 2}, {}),
@@ -22,6 +26,8 @@ SOURCE = """
         "dropped": (lambda: Counting(22, int), {"drop_last": True}, {}),
         "a map, dispatched": (lambda: range(23), {"shuffle": True}, {"dispatch_batches": True}),
         "a map": (lambda: range(23), {"shuffle": True, "num_workers": 1}, {}),
+        "augmented": (lambda: Computed(23, own), {"shuffle": True}, {}),
+        "each its own": (lambda: Sharded(23, own), {}, {"dispatch_batches": False}),
         "a map, split": (lambda: range(23), {"shuffle": True}, {"split_batches": True}),
     }
 
@@ -32,7 +38,7 @@ SOURCE = """
         loader = accelerator.prepare(shmloader.StatefulDataLoader(dataset(), 4, **options))
         return accelerator, loader, (batch.tolist() for _ in range(9) for batch in loader)
 
-    seed_everything(len(sys.argv[1]))
+    seed_everything(len(sys.argv[1]) + int(os.environ["RANK"]))
     for name in CASES:
         record = f"{name}-{os.environ['RANK']}.json"
         if sys.argv[1] == "whole":
@@ -91,14 +97,37 @@ def test_a_stream_does_not_skip_its_first_batches_twice(dispatches):
     assert values(resumed) == values(saved)
 
 
-def test_skipping_on_top_of_a_state_warns():
-    saved, resumed = prepared(range(8), True), prepared(range(8), True)
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_skipping_after_a_load_must_agree_with_the_state(dispatches):
+    saved, resumed = (prepared(range(8), True, dispatch_batches=dispatches) for _ in range(2))
     next(batches := iter(saved))
     resumed.load_state_dict(saved.state_dict())
-    with pytest.warns(UserWarning, match="already goes on from the saved batch") as caught:
-        accelerate.skip_first_batches(resumed, 1)
-    assert caught[0].filename == __file__
-    assert values(resumed) == values(batches)
+    with pytest.raises(ValueError, match=r"after batch 1\. It cannot start after batch 2"):
+        accelerate.skip_first_batches(resumed, 2)
+    assert values(accelerate.skip_first_batches(resumed, 1)) == values(batches)
+    assert values(resumed) == values(saved)
+
+
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_a_signal_while_it_reads_ahead_saves_only_what_the_loop_has_had(dispatches):
+    def interrupting(index):
+        signal.raise_signal(signal.SIGUSR1)
+        return index
+
+    def save(*_):
+        states.append((len(had), loader.state_dict()))
+
+    loader, had, states = prepared(Computed(8, interrupting), dispatch_batches=dispatches), [], []
+    before = signal.signal(signal.SIGUSR1, save)
+    try:
+        for batch in loader:
+            had.append(batch.tolist())
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(states) == 8
+    for count, state in states:
+        (resumed := prepared(range(8), dispatch_batches=dispatches)).load_state_dict(state)
+        assert values(resumed) == had[count:]
 
 
 def test_a_state_from_before_the_first_epoch_rolls_back():
@@ -111,7 +140,7 @@ def test_a_state_from_before_the_first_epoch_rolls_back():
 def test_each_step_resumes_exactly(tmp_path):
     _, path = script(tmp_path, SOURCE)
     run(torchrun(2, path, "whole"), cwd=tmp_path)
-    assert len(run(torchrun(2, path, "resumed"), cwd=tmp_path).stdout.splitlines()) == 7
+    assert len(run(torchrun(2, path, "resumed"), cwd=tmp_path).stdout.splitlines()) == 9
 
 
 def test_accelerates_own_sharding_is_not_resumed_on_another_size(tmp_path):

@@ -159,6 +159,31 @@ def test_a_streaming_dataset_resumes_from_its_own_state(options, after, sets_epo
         assert list(steps(twin, done.count(None))) == list(running)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_streaming_dataset_loses_nothing_from_its_shuffle_buffer(workers):
+    def make():
+        dataset = datasets.Dataset.from_dict({"n": range(24)}).to_iterable_dataset(num_shards=4)
+        return StatefulDataLoader(dataset.shuffle(1, buffer_size=8), None, num_workers=workers)
+
+    list(itertools.islice(batches := iter(loader := make()), 5))
+    (twin := make()).load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="leaves its shuffle buffer out"):
+        assert list(twin) == list(batches)
+
+
+def test_without_hooks_what_needs_them_is_refused(tmp_path):
+    source = """
+        import accelerate, lightning, pytest
+        accelerator = accelerate.Accelerator(cpu=True)
+        assert len(accelerator.prepare(DataLoader(range(4)))) == 4
+        with pytest.raises(RuntimeError, match="accelerate would drop.*SHMLOADER_PATCH=0"):
+            accelerator.prepare(DataLoader(range(4), batch_seed=1))
+        with pytest.raises(RuntimeError, match="Lightning.*SHMLOADER_PATCH=0"):
+            shmloader.StatefulDataLoader(range(4)).state_dict()
+    """
+    run(["env", "SHMLOADER_PATCH=0", *script(tmp_path, source)])
+
+
 class Regressor(torch.nn.Linear):
     def forward(self, features, labels):
         return {"loss": torch.nn.functional.mse_loss(super().forward(features), labels)}

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import weakref
 
 import lightning
@@ -10,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from test_lightning import QUIET
 
-from shmloader import StatefulDataLoader
+from shmloader import DataLoader, StatefulDataLoader
 from support.compare import seed_everything
 from support.datasets import Computed, Counting, Sharded
 from support.processes import run, script
@@ -18,8 +19,6 @@ from support.processes import run, script
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:lightning",
     "ignore:.*has no state_dict",
-    "error:The dataset did not repeat",
-    "error:The sampler gives",
     "error:The checkpoint's state",
 )
 
@@ -56,7 +55,7 @@ def augmented(index):
 
 
 def shuffled(length=8, **options):
-    return StatefulDataLoader(Computed(length, augmented), 2, True, batch_seed=1, **options)
+    return StatefulDataLoader(Computed(length, augmented), 2, True, **options)
 
 
 def distributed(**options):
@@ -65,7 +64,7 @@ def distributed(**options):
 
 
 def stream(cls, **options):
-    return StatefulDataLoader(cls(7, augmented), 2, batch_seed=1, **options)
+    return StatefulDataLoader(cls(7, augmented), 2, **options)
 
 
 def reload(every):
@@ -151,6 +150,98 @@ def test_a_batch_that_was_not_trained_on_comes_again(tmp_path, name, hook):
         # 2.4 forgets that a resumed epoch had begun, until it has begun it again.
         if not lightning.__version__.startswith("2.4."):
             assert fit_and_save(tmp_path, hook, *RUNS[name], 2, again[0][0])[0] == seen, step
+
+
+class Scheduled(Model):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def plain(_):
+    return DataLoader(Computed(8, augmented), 2, batch_seed=1)
+
+
+@pytest.mark.parametrize("when", ["by steps", "after the epoch"])
+@pytest.mark.parametrize("name", ["shuffled", "no length", "no length, a state", "reloaded"])
+def test_resume_when_the_schedule_counts_its_steps(tmp_path, name, when):
+    def fit(seed, path=None):
+        seed_everything(seed)
+        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **SAVED[when])
+        trainer = lightning.Trainer(max_epochs=3, callbacks=[saver], **RUNS[name][1], **QUIET)
+        trainer.fit(model := Scheduled(RUNS[name][0]), ckpt_path=path)
+        return model.seen
+
+    whole = fit(0)
+    for step in (2, 4, 7) if when == "by steps" else (4, 8):
+        assert fit(1, tmp_path / "0" / f"step={step}.ckpt") == whole[step:], step
+
+
+@pytest.mark.parametrize("cls", [Model, Scheduled])
+@pytest.mark.parametrize("make_loader", [plain, RUNS["shuffled"][0]], ids=["plain", "stateful"])
+def test_a_new_loader_goes_on_counting_the_epochs(tmp_path, make_loader, cls):
+    def start(epochs, **settings):
+        seed_everything(0)
+        trainer = lightning.Trainer(
+            max_epochs=epochs, enable_checkpointing=False, **settings, **QUIET
+        )
+        return trainer, cls(make_loader)
+
+    trainer, whole = start(4)
+    trainer.fit(whole)
+    trainer, reloaded = start(4, **reload(1))
+    trainer.fit(reloaded)
+    trainer, twice = start(2)
+    trainer.fit(twice)
+    trainer.save_checkpoint(tmp_path / "two.ckpt")
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(twice)
+    assert twice.seen == reloaded.seen == whole.seen
+    trainer, resumed = start(4)
+    trainer.fit(resumed, ckpt_path=tmp_path / "two.ckpt")
+    assert resumed.seen == whole.seen[8:]
+
+
+def test_set_epoch_goes_past_a_stream_that_does_not_repeat_itself(tmp_path):
+    def make_loader(epoch=None):
+        loader = StatefulDataLoader(Sharded(4, lambda _: os.urandom(8)), 2)
+        if epoch is not None:
+            loader.set_epoch(epoch)
+        return lambda _: loader
+
+    _, ((path, _), *_) = fit_and_save(tmp_path, "on_train_batch_end", make_loader(), {})
+    with pytest.raises(ValueError, match=r"set_epoch\(1\)"):
+        fit_and_save(tmp_path, "on_train_end", make_loader(), {}, 1, path)
+    seen, _ = fit_and_save(tmp_path, "on_train_end", make_loader(1), {}, 1, path)
+    assert [epoch for epoch, _ in seen] == [1, 1]
+
+
+OWN_STREAMS = f"""
+    import json, lightning
+    class Model(lightning.LightningModule):
+        def training_step(self, batch, _):
+            self.print(json.dumps(self.all_gather(batch).reshape(-1).tolist()))
+            return self.linear.weight.sum()
+        def train_dataloader(self):
+            torch.manual_seed(len(sys.argv) + self.global_rank)
+            stream = Counting(4, lambda n: 100 * self.global_rank + n + torch.rand(()))
+            return shmloader.StatefulDataLoader(stream)
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+    model = Model()
+    model.linear = torch.nn.Linear(1, 1, bias=False)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(".", "{{step}}", save_top_k=-1,
+                                                        every_n_train_steps=3)
+    lightning.Trainer(max_epochs=2, devices=2, callbacks=[saver], strategy="ddp_fork", **{QUIET}
+    ).fit(model, ckpt_path=(sys.argv[1:] or [None])[0])
+"""
+
+
+def test_each_rank_resumes_its_own_stream(tmp_path):
+    command = script(tmp_path, OWN_STREAMS)
+    whole = run(command, cwd=tmp_path).stdout.splitlines()
+    assert len(whole) == 8
+    assert run([*command, "step=3.ckpt"], cwd=tmp_path).stdout.splitlines() == whole[3:]
 
 
 def test_another_batch_size_on_one_device(tmp_path):
