@@ -35,21 +35,24 @@ FLAGS = [
     *([] if IS_FREE_THREADED else ["-DPy_LIMITED_API=0x030A0000"]),
     *([f"-mmacosx-version-min={MACOS}.0"] if sys.platform == "darwin" else []),
 ]
+# The image kernels count on the vectoriser, and on each float operation being rounded as written.
+FOLDER_FLAGS = {"image": ["-O3", "-ffp-contract=off", "-fno-trapping-math"]}
 
 
 def compile_extension(output: Path) -> None:
     import numpy
 
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = [*FLAGS, "-iquote", str(SOURCES), *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    flags = ["-iquote", str(SOURCES), *shlex.split(os.environ.get("CXXFLAGS", ""))]
     for headers in (numpy.get_include(), sysconfig.get_path("include")):
         flags += ["-isystem", str(headers)]
     # The extension links to no torch: csrc/torch/c_api.cpp finds the one that is running.
     libraries = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl", "-lrt"]
 
-    def run(*arguments: str | Path) -> None:
+    def run(*arguments: str | Path, folder: str = "") -> None:
+        command = [*compiler, *FLAGS, *FOLDER_FLAGS.get(folder, []), *flags, *arguments]
         try:
-            subprocess.run([*compiler, *flags, *arguments], check=True)
+            subprocess.run(command, check=True)
         except FileNotFoundError:
             raise RuntimeError(
                 f"Building shmloader needs a C++17 compiler, and {compiler[0]!r} was not found. "
@@ -57,11 +60,14 @@ def compile_extension(output: Path) -> None:
             ) from None
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as threads:
-        objects = {
-            path: Path(scratch, f"{path.stem}.o") for path in sorted(SOURCES.glob("*/*.cpp"))
-        }
-        list(threads.map(lambda path: run("-c", path, "-o", objects[path]), objects))
-        run("-shared", *objects.values(), *libraries, "-o", output)
+
+        def compile_file(source: Path) -> Path:
+            result = Path(scratch, f"{source.parent.name}-{source.stem}.o")
+            run("-c", source, "-o", result, folder=source.parent.name)
+            return result
+
+        objects = threads.map(compile_file, sorted(SOURCES.glob("*/*.cpp")))
+        run("-shared", *objects, *libraries, "-o", output)
 
 
 class BuildHook(BuildHookInterface):

@@ -17,6 +17,7 @@ from ._fetch import get_batch_info, numpy_collate
 from ._integrations import install, stats, to_tf_dataset, uninstall
 from ._loader import DataLoader
 from ._resume import StatefulDataLoader
+from ._transforms import fuse
 from ._transport import WorkerDiedError
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "StatefulDataLoader",
     "WorkerDiedError",
     "check",
+    "fuse",
     "get_batch_info",
     "install",
     "numpy_collate",

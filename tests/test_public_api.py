@@ -36,6 +36,7 @@ SIGNATURES = {
     "StatefulDataLoader.load_state_dict": "(self, state_dict)",
     "StatefulDataLoader.state_dict": "(self)",
     "check": "(loader, batches=32)",
+    "fuse": "(transform)",
     "get_batch_info": "()",
     "install": "()",
     "numpy_collate": "(samples)",

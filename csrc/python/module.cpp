@@ -230,6 +230,7 @@ py::Ref create_module() {
   add_consumer_classes(module.get());
   add_worker_class(module.get());
   add_store_class(module.get());
+  add_image_functions(module.get());
   return module;
 }
 

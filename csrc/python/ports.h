@@ -30,5 +30,6 @@ void add_consumer_classes(PyObject* module);
 py::Ref wait_for_result(PyObject* arguments);
 void add_worker_class(PyObject* module);
 void add_store_class(PyObject* module);
+void add_image_functions(PyObject* module);
 
 }  // namespace shmloader

@@ -175,6 +175,24 @@ def find_open_files() -> bytes:
 def reopen_files(found: bytes, /) -> tuple[dict[int, int], bool]:
     """Returns the inherited openings that it kept, by descriptor, and whether any has a lock."""
 
+def render_tensor(source: Any, edits: list[Any], table: bytes, out: torch.Tensor, /) -> None:
+    """Edits an 8-bit image, and writes each value's item of `table` to the dense tensor `out`.
+
+    `source` is a CHW tensor, an HW or HWC array, or (bytes or Arrow capsule, height, width,
+    channels) with four bytes to a colour pixel. Each edit is one of
+        ("crop", top, left, height, width), ("flip_left_right",), ("flip_top_bottom",),
+        ("pad", left, top, right, bottom, padding_mode, (red, green, blue)),
+        ("resize", height, width, filter, "pillow" or "torch", is_height_first, *crop),
+        ("brightness", factor), ("contrast", factor), ("saturation", factor), ("hue", shift).
+    """
+
+def render_bytes(source: Any, edits: list[Any], height: int, width: int, /) -> bytes:
+    """The edited image, with one byte to a grey pixel and four to a colour one."""
+
+def image_kernels() -> list[str]:
+    """The instruction sets that this processor has kernels for. The first is the default."""
+
+def use_image_kernels(name: str, /) -> None: ...
 def bind_codec(
     leaf_at: object,
     loads: object,

@@ -144,6 +144,20 @@ def modes_set_aside() -> Iterator[None]:
             torch.overrides._push_mode(mode)
 
 
+def is_hooked(state: dict[str, Any]) -> bool:
+    """Whether calling the module with this `__dict__` does more than its `forward`."""
+    return bool(
+        state.get("_forward_hooks")
+        or state.get("_forward_pre_hooks")
+        or state.get("_compiled_call_impl")
+    )
+
+
+def all_modules_are_hooked() -> bool:
+    module = torch.nn.modules.module
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
+
+
 def modes_can_change_operators() -> bool:
     """Whether torch.stack could now do more than copy bytes, or be recorded."""
     return bool(

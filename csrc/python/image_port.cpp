@@ -1,0 +1,244 @@
+#include "python/ports.h"
+// Python.h comes first.
+#include <atomic>
+#include <functional>
+#include <initializer_list>
+
+#include "image/canvas.h"
+#include "python/arrays.h"
+#include "torch/tensors.h"
+
+namespace shmloader {
+namespace {
+
+using image::Canvas;
+using image::View;
+using Edit = std::function<void(Canvas&)>;
+
+// Smaller images are done before another thread could take the GIL.
+constexpr int64_t kPixelsWorthTheGil = 64 * 64;
+
+std::atomic<const image::Kernels*> kernels{nullptr};
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+// Of the Arrow C data interface, by which Pillow lends its memory.
+struct ArrowArray {
+  int64_t length, null_count, offset, buffer_count, child_count;
+  const uint8_t** buffers;
+  ArrowArray** children;
+};
+
+std::string_view view_of_arrow(PyObject* capsule) {
+  const auto* array = static_cast<ArrowArray*>(PyCapsule_GetPointer(capsule, "arrow_array"));
+  if (array == nullptr) throw py::Error{};
+  if (array->child_count == 1) array = array->children[0];
+  require(array->buffer_count == 2 && array->offset == 0, "an Arrow array must be flat");
+  return {reinterpret_cast<const char*>(array->buffers[1]), static_cast<size_t>(array->length)};
+}
+
+tensors::Inspected inspect(PyObject* tensor) {
+  require(tensors::is_plain(tensor), "a tensor must be an ordinary one in CPU memory");
+  return std::move(tensors::inspect(py::Ref(PyTuple_Pack(1, tensor)).get())[0]);
+}
+
+// The image to be edited. The caller's arguments keep it alive.
+struct Source {
+  explicit Source(PyObject* source) {
+    if (PyTuple_Check(source)) {
+      read_packed(source);
+    } else if (arrays::is_plain(source)) {
+      Leaf leaf = arrays::describe(source);
+      if (leaf.sizes.size() == 2) {
+        leaf.sizes.push_back(1);
+        leaf.strides.push_back(1);
+      }
+      read_strided(leaf, 0, 1, 2);
+    } else {
+      tensor = inspect(source);
+      read_strided(tensor.leaf, 1, 2, 0);
+    }
+  }
+
+  void read_packed(PyObject* description) {
+    PyObject* memory;
+    int height, width, channels;
+    py::parse(description, "Oiii", &memory, &height, &width, &channels);
+    const std::string_view bytes =
+        PyBytes_Check(memory) ? py::view_of(memory) : view_of_arrow(memory);
+    const int64_t step = channels == 1 ? 1 : 4;
+    require(bytes.size() % step == 0 &&
+                static_cast<int64_t>(bytes.size()) / step == int64_t{height} * width,
+            "an image's memory must fit its size");
+    const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
+    view = {data, height, width, channels, width * step, step, 1};
+  }
+
+  void read_strided(const Leaf& leaf, int y, int x, int channel) {
+    require(leaf.sizes.size() == 3 && leaf.item_size == 1, "an image must be 8-bit, and one only");
+    view = {reinterpret_cast<const uint8_t*>(leaf.data),
+            leaf.sizes[y],
+            leaf.sizes[x],
+            leaf.sizes[channel],
+            leaf.strides[y],
+            leaf.strides[x],
+            leaf.strides[channel]};
+  }
+
+  View view;
+  tensors::Inspected tensor;
+};
+
+// `names` are in the order of the enumerators.
+template <class Enum>
+Enum named(std::string_view name, std::initializer_list<std::string_view> names) {
+  for (const std::string_view& known : names) {
+    if (known == name) return static_cast<Enum>(&known - names.begin());
+  }
+  throw std::invalid_argument("an edit has an unknown setting");
+}
+
+Edit parse_pad(PyObject* edit) {
+  const char *name, *border;
+  int left, top, right, bottom;
+  std::array<uint8_t, 4> fill{};
+  py::parse(edit, "siiiis(bbb)", &name, &left, &top, &right, &bottom, &border, &fill[0], &fill[1],
+            &fill[2]);
+  const auto kind = named<image::Border>(border, {"constant", "edge", "reflect", "symmetric"});
+  const image::Padding padding{left, top, right, bottom, kind, fill};
+  return [=](Canvas& canvas) { canvas.pad(padding); };
+}
+
+Edit parse_resize(PyObject* edit) {
+  const char *name, *filter, *rounding;
+  int height, width, is_height_first, top, left, rows, columns;
+  py::parse(edit, "siisspiiii", &name, &height, &width, &filter, &rounding, &is_height_first, &top,
+            &left, &rows, &columns);
+  const image::Resizing resizing{height,
+                                 width,
+                                 {{top, rows}, {left, columns}},
+                                 named<image::Filter>(filter, {"nearest", "bilinear", "bicubic"}),
+                                 named<image::Rounding>(rounding, {"pillow", "torch"}),
+                                 is_height_first != 0};
+  return [=](Canvas& canvas) { canvas.resize(resizing); };
+}
+
+Edit parse_edit(PyObject* edit) {
+  PyObject* first = PyTuple_GetItem(edit, 0);
+  const char* text = first ? PyUnicode_AsUTF8AndSize(first, nullptr) : nullptr;
+  if (text == nullptr) throw py::Error{};
+  const std::string_view name = text;
+  if (name == "flip_left_right") return &Canvas::flip_left_right;
+  if (name == "flip_top_bottom") return &Canvas::flip_top_bottom;
+  if (name == "pad") return parse_pad(edit);
+  if (name == "resize") return parse_resize(edit);
+  if (name == "crop") {
+    int top, left, height, width;
+    py::parse(edit, "siiii", &text, &top, &left, &height, &width);
+    return [=](Canvas& canvas) { canvas.crop({{top, height}, {left, width}}); };
+  }
+  if (name == "hue") {
+    int shift;
+    py::parse(edit, "si", &text, &shift);
+    return [=](Canvas& canvas) { canvas.shift_hue(shift); };
+  }
+  float factor;
+  py::parse(edit, "sf", &text, &factor);
+  if (name == "brightness") return [=](Canvas& canvas) { canvas.scale_brightness(factor); };
+  if (name == "contrast") return [=](Canvas& canvas) { canvas.scale_contrast(factor); };
+  require(name == "saturation", "unknown edit");
+  return [=](Canvas& canvas) { canvas.scale_saturation(factor); };
+}
+
+// Makes the edits, and hands `write` the result, which must have `pixel_count` pixels.
+template <class Write>
+void render(const View& source, PyObject* edit_list, int64_t pixel_count, Write write) {
+  std::vector<Edit> edits;
+  for (Py_ssize_t i = 0; i < PyList_Size(edit_list); ++i) {
+    edits.push_back(parse_edit(py::list_item(edit_list, i).get()));
+  }
+  const auto work = [&] {
+    thread_local image::Workspace workspace;
+    Canvas canvas(source, *kernels, workspace);
+    for (const Edit& edit : edits) edit(canvas);
+    const View& result = canvas.view();
+    require(result.height * result.width == pixel_count, "the output must fit the edited image");
+    write(result);
+  };
+  if (std::max(pixel_count, source.height * source.width) < kPixelsWorthTheGil) return work();
+  py::without_gil(work);
+}
+
+py::Ref render_tensor(PyObject* arguments) {
+  PyObject *image, *edits, *items, *tensor;
+  py::parse(arguments, "OO!SO", &image, &PyList_Type, &edits, &items, &tensor);
+  const Source source(image);
+  const tensors::Inspected output = inspect(tensor);
+  const Leaf& out = output.leaf;
+  const std::string_view table = py::view_of(items);
+  const int64_t channels = source.view.channels, item_size = out.item_size;
+  require(out.sizes.size() == 3 && out.sizes[0] == channels &&
+              static_cast<int64_t>(table.size()) == channels * 256 * item_size,
+          "the table and the output must have the image's channels");
+  const int64_t height = out.sizes[1], width = out.sizes[2];
+  const bool as_planes = out.is_c_contiguous();
+  require(as_planes || out.strides == Dims{item_size, width * 3 * item_size, 3 * item_size},
+          "the output must have no gaps");
+  render(source.view, edits, height * width, [&](const View& result) {
+    image::look_up(result, {table.data(), item_size}, as_planes, out.data);
+  });
+  return py::none();
+}
+
+py::Ref render_bytes(PyObject* arguments) {
+  PyObject *image, *edits;
+  int height, width;
+  py::parse(arguments, "OO!ii", &image, &PyList_Type, &edits, &height, &width);
+  const Source source(image);
+  image::require_size(height, width);
+  const int64_t count = int64_t{height} * width, step = source.view.packed_step();
+  py::Ref bytes(PyBytes_FromStringAndSize(nullptr, count * step));
+  auto* out = reinterpret_cast<uint8_t*>(PyBytes_AsString(bytes.get()));
+  render(source.view, edits, count, [&](const View& result) {
+    for (int64_t y = 0; y < result.height; ++y) {
+      image::pack_row(result, y, out + y * result.width * step);
+    }
+  });
+  return bytes;
+}
+
+py::Ref image_kernels(PyObject*) {
+  py::Ref names(PyList_New(0));
+  for (const image::Kernels* each : image::available_kernels()) {
+    py::check(PyList_Append(names.get(), py::Ref(PyUnicode_FromString(each->name)).get()));
+  }
+  return names;
+}
+
+py::Ref use_image_kernels(PyObject* arguments) {
+  const char* name;
+  py::parse(arguments, "s", &name);
+  for (const image::Kernels* each : image::available_kernels()) {
+    if (std::string_view(each->name) == name) {
+      kernels = each;
+      return py::none();
+    }
+  }
+  throw std::invalid_argument("this processor cannot run those kernels");
+}
+
+}  // namespace
+
+void add_image_functions(PyObject* module) {
+  static PyMethodDef functions[] = {py::function<render_tensor>("render_tensor"),
+                                    py::function<render_bytes>("render_bytes"),
+                                    py::function<image_kernels>("image_kernels"),
+                                    py::function<use_image_kernels>("use_image_kernels"),
+                                    {}};
+  kernels = image::available_kernels().front();
+  py::check(PyModule_AddFunctions(module, functions));
+}
+
+}  // namespace shmloader
