@@ -11,6 +11,7 @@ __all__ = [
     "keep_first_module_names",
     "state_to_fill",
     "upgrade_content",
+    "upgrade_cached_dataset",
     "upgrade_loader",
 ]
 
@@ -26,6 +27,13 @@ def keep_first_module_names() -> None:
     """Pickles of the first release name a loader's collate and a SharedList's helper by these."""
     sys.modules["shmloader._numpy_collate"] = sys.modules["shmloader"]
     sys.modules["shmloader._shared_list"] = sys.modules["shmloader._datasets.shared_list"]
+
+
+def upgrade_cached_dataset(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Takes those of a pickled CachedDataset."""
+    dropped = ("_is_async", "_has_warned")
+    kept = {name: value for name, value in attributes.items() if name not in dropped}
+    return {"_freeze": False, "_directory": None, "_version": None, **kept}
 
 
 def upgrade_loader(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "memory/copy.h"
 #include "memory/headroom.h"
 
 namespace shmloader {
@@ -35,49 +34,55 @@ std::atomic<uint64_t>& SampleStore::slot_at(uint64_t slot) const {
   return reinterpret_cast<std::atomic<uint64_t>*>(mapping_.at(sizeof(Header)))[slot];
 }
 
-std::optional<std::string_view> SampleStore::find(uint64_t slot) {
+std::optional<std::string_view> SampleStore::find(uint64_t slot) const {
   const uint64_t offset = slot < header_.slot_count ? slot_at(slot).load() : 0;
-  (offset != 0 ? header_.hits : header_.misses).fetch_add(1, std::memory_order_relaxed);
   if (offset == 0) return std::nullopt;
   uint64_t size;
   std::memcpy(&size, mapping_.at(offset), sizeof size);
   return std::string_view(mapping_.at(offset + sizeof size), size);
 }
 
-bool SampleStore::add(uint64_t slot, std::string_view bytes) {
+bool SampleStore::add(uint64_t slot, const std::vector<std::string_view>& pieces, bool replaces) {
   if (slot >= header_.slot_count) return false;
-  if (slot_at(slot) != 0) return true;
-  const uint64_t size = bytes.size(), needed = round_up(sizeof size + size, sizeof size);
+  uint64_t before = slot_at(slot);
+  if (before != 0 && !replaces) return true;
+  uint64_t size = 0;
+  for (const std::string_view piece : pieces) size += piece.size();
+  const uint64_t needed = round_up(sizeof size + size, sizeof size);
   const uint64_t capacity = mapping_.span().size - data_start_;
   uint64_t used = header_.used_bytes;
   do {
     if (needed > capacity - used) {
+      header_.is_full = true;
       // One outsize sample says nothing of the rest.
-      if (used > capacity / 2) header_.is_full = true;
+      if (used >= capacity / 2) header_.is_closed = true;
       return false;
     }
   } while (!header_.used_bytes.compare_exchange_weak(used, used + needed));
 
-  const Span span{data_start_ + used, needed};
-  if (!commit(span)) {
-    header_.is_full = true;
+  if (!write(data_start_ + used, size, pieces)) {
+    header_.is_full = header_.is_closed = true;
     return false;
   }
-  std::memcpy(mapping_.at(span.offset), &size, sizeof size);
-  copy_bytes(mapping_.at(span.offset + sizeof size), bytes.data(), size, size);
-  uint64_t empty = 0;
-  header_.entry_count += slot_at(slot).compare_exchange_strong(empty, span.offset);
+  const bool is_set = slot_at(slot).compare_exchange_strong(before, data_start_ + used);
+  header_.entry_count += is_set && before == 0;
   return true;
 }
 
-bool SampleStore::commit(Span span) {
+// Through the file and not the mapping, so that new pages need no fault and no zeros.
+bool SampleStore::write(uint64_t offset, uint64_t size,
+                        const std::vector<std::string_view>& pieces) {
   try {
-    require_room_to_spare(span.size);
-    if (!file_.try_commit(span)) return false;
+    require_room_to_spare(size);
   } catch (const Shortage&) {
     return false;
   }
-  if (span.size >= 16 * page_size()) mapping_.prefault(whole_pages(span), false);
+  if (!file_.write(offset, {reinterpret_cast<const char*>(&size), sizeof size})) return false;
+  offset += sizeof size;
+  for (const std::string_view piece : pieces) {
+    if (!piece.empty() && !file_.write(offset, piece)) return false;
+    offset += piece.size();
+  }
   return true;
 }
 

@@ -50,13 +50,26 @@ class SampleStore:
 
     def __init__(self, fd: int, slot_count: int, max_bytes: int, /) -> None: ...
     def fileno(self) -> int: ...
-    def get(self, slot: int, /) -> tuple[Any] | None:
-        """A new copy of the entry's object."""
-    def add(self, slot: int, packed: bytes, /) -> bool:
-        """Takes a result of `pack`. Returns whether the slot has an entry now."""
-    def is_full(self) -> bool: ...
+    def find(self, slot: int, /) -> memoryview | None:
+        """The entry in place. The view does not keep the store alive."""
+    def add(self, slot: int, pieces: tuple[Any, ...], replaces: bool, /) -> None:
+        """Each piece is a bytes object, or a contiguous array of bytes."""
+    def count_read(self, is_hit: bool, /) -> None: ...
+    def is_full(self) -> bool:
+        """Whether it has turned an entry away."""
+    def is_closed(self) -> bool:
+        """Whether smaller ones are not worth trying either."""
     def counts(self) -> tuple[int, int, int, int]:
         """Hits, misses, entries and bytes."""
+
+def checksum(pieces: tuple[Any, ...], /) -> int:
+    """64 bits, of the pieces joined. They are as `SampleStore.add` takes them."""
+
+def memory_at(address: int, size: int, /) -> memoryview:
+    """A writable view, which keeps nothing alive."""
+
+def has_room_to_spare(size: int, /) -> bool:
+    """Whether a cache may take so much more memory."""
 
 class Ring:
     def __init__(self, initial_bytes: int, /) -> None: ...

@@ -2,51 +2,59 @@
 
 from __future__ import annotations
 
-import inspect
-import numbers
 import os
-import warnings
 import weakref
 from collections.abc import Awaitable, Callable
 from multiprocessing import context
 from typing import Any
 
-import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
-from shmloader._base import (
-    AVAILABLE,
-    cgroups,
-    native,
-    object_graph,
-    require_callable,
-    require_int,
-    torch_private,
-)
-from shmloader._transport import Descriptor, codec
+from shmloader import _migration
+from shmloader._base import AVAILABLE, object_graph, require_callable, require_int
 
-_NO_SLOT = 2**64 - 1
-_MOST_BYTES = 2**62
+from . import deferral, identity, wrappers
+from .file_store import FileStore
+from .reader import Reader, Unfinished
+from .stores import Store
+
+# A loader would take these for the cache's own, and a hit does not advance the dataset's state.
+_NOT_PASSED_ON = ("state_dict", "load_state_dict")
 
 _live: weakref.WeakSet[CachedDataset] = weakref.WeakSet()
 
 
 class CachedDataset(Dataset[Any]):
-    """Keeps what `dataset[i]` returned in anonymous shared memory, and transforms it at each read.
+    """Keeps what `dataset[i]` returned in shared memory or a file, and transforms it at each read.
+
+    The random transforms of torchvision's datasets stay random. Any other dataset that turns out
+    to be random gets a ValueError. To tell, a few samples are loaded twice.
 
     Args:
-        dataset: A map dataset with a length, whose samples do not change.
-        max_bytes: The most memory to use. Once that is full, other samples are loaded each time.
+        dataset: A map dataset with a length. Its public attributes can be read through the cache.
+        max_bytes: The most room to use. Once that is full, other samples are loaded each time.
         transform: The part that should differ between epochs. It gets a copy of the whole sample.
+        freeze: Keep the first value of each sample, even if the dataset is random.
+        directory: Share the cache, through a file there, with every process on this machine that
+            gives the same directory and an equal dataset.
+        version: Keep that file for later runs that give the same version.
     """
 
     def __init__(
-        self, dataset: Any, max_bytes: int | float, transform: Callable[[Any], Any] | None = None
+        self,
+        dataset: Any,
+        max_bytes: int | float,
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        freeze: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+        version: str | None = None,
     ) -> None:
         if isinstance(max_bytes, float) and max_bytes.is_integer():  # Such as 8e9.
             max_bytes = int(max_bytes)
         require_int("max_bytes", max_bytes, least=0)
         require_callable("transform", transform)
+        _check_options(freeze, directory, version)
         is_map = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
         if not (is_map and hasattr(dataset, "__len__")):
             raise TypeError(
@@ -56,19 +64,21 @@ class CachedDataset(Dataset[Any]):
         if not AVAILABLE:
             raise RuntimeError("CachedDataset needs shared memory of a kind that Windows lacks.")
         self._dataset, self._max_bytes, self.transform = dataset, int(max_bytes), transform
-        self._is_async = inspect.iscoroutinefunction(dataset.__getitem__)
-        self._open(None)
+        self._freeze, self._version = freeze, version
+        self._directory = None
+        if directory is not None:
+            self._directory = os.path.realpath(os.path.expanduser(os.fsdecode(directory)))
+        self._open(self._new_store())
 
-    def _open(self, shared: Descriptor | None) -> None:
-        self._has_warned = False
-        native.watch_cgroups(*cgroups.memory_limits())
-        if shared is None:
-            self._store = native.SampleStore(
-                -1, len(self._dataset), min(self._max_bytes, _MOST_BYTES)
-            )
-        else:
-            os.set_inheritable(shared.fd, False)
-            self._store = native.SampleStore(shared.fd, 0, 0)
+    def _new_store(self) -> Store:
+        if self._directory is None:
+            return Store(len(self), self._max_bytes)
+        name = identity.name_of(self._dataset, self._version, self._freeze)
+        is_kept = self._version is not None
+        return FileStore(len(self), self._max_bytes, self._directory, name, is_kept)
+
+    def _open(self, store: Store) -> None:
+        self._reader = Reader(self._dataset, self._freeze, store)
         _live.add(self)
 
     @property
@@ -79,74 +89,99 @@ class CachedDataset(Dataset[Any]):
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        slot = index if type(index) is int and index >= 0 else self._slot_of(index)
-        try:
-            found = torch_private.outside_modes(self._store.get, min(slot, _NO_SLOT))
-        except (AttributeError, ImportError, KeyError):  # Its class is unknown in this process.
-            found = None
-        if found is not None:
-            return (
-                self._transformed_later(found[0]) if self._is_async else self._transformed(found[0])
-            )
-        sample = self._dataset[index]
-        if inspect.isawaitable(sample):
-            return self._keep_later(slot, sample)
-        return self._transformed(self._keep(slot, sample))
+        return _finished(self._reader.begin(index, False, self.transform, False))
 
-    def _slot_of(self, index: Any) -> int:
-        if isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype is not torch.uint8:
-            index = index.item()
-        if isinstance(index, bool) or not isinstance(index, numbers.Integral):
-            return _NO_SLOT
-        slot = int(index) + (len(self) if int(index) < 0 else 0)
-        return slot if slot >= 0 else _NO_SLOT
+    def _read_batch(self, indices: Any) -> Any:
+        return _finished(self._reader.begin(indices, True, self.transform, False))
 
-    async def _keep_later(self, slot: int, sample: Awaitable[Any]) -> Any:
-        return self._transformed(self._keep(slot, await sample))
-
-    async def _transformed_later(self, sample: Any) -> Any:
-        return self._transformed(sample)
-
-    def _keep(self, slot: int, sample: Any) -> Any:
-        """Returns a copy, so that a transform cannot change the dataset's own object."""
-        if sample is None:
-            return None
-        if slot >= _NO_SLOT:
-            self._warn_once("its index is no integer")
-        is_wanted = slot < _NO_SLOT and not self._store.is_full()
-        if not is_wanted and self.transform is None:
-            return sample
-        try:
-            packed = codec.dumps(sample)
-            copy = codec.loads(packed)
-        except Exception as error:
-            self._warn_once(f"it cannot be pickled ({error})")
-            return sample
-        if is_wanted:
-            self._store.add(slot, packed)
-        return copy
-
-    def _warn_once(self, reason: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"CachedDataset loads a sample each time, because {reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-
-    def _transformed(self, sample: Any) -> Any:
-        """None stays None, which is how a dataset reports a bad sample."""
-        return sample if sample is None or self.transform is None else self.transform(sample)
+    def __getattr__(self, name: str) -> Any:
+        if "_dataset" in vars(self):
+            # A subclass's own __getitem__ would be passed over by a bulk read.
+            is_plain = type(self).__getitem__ is CachedDataset.__getitem__
+            if name == "__getitems__" and is_plain and wrappers.reads_batches(self._dataset):
+                return self._read_batch
+            if not name.startswith("_") and name not in _NOT_PASSED_ON:
+                return getattr(self._dataset, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process that is being spawned shares the cache. Any other copy starts empty."""
+        """A process that is being spawned shares the cache. Any other copy opens its own."""
+        state = {name: value for name, value in vars(self).items() if name != "_reader"}
         is_spawning = context.get_spawning_popen() is not None
-        return {**vars(self), "_store": Descriptor(self._store.fileno()) if is_spawning else None}
+        state["_store"] = (self._reader.store, self._reader.changes()) if is_spawning else None
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._open(state["_store"])
+        vars(self).update(_migration.upgrade_cached_dataset(state))
+        if (shared := vars(self).pop("_store")) is None:
+            self._open(self._new_store())
+        else:
+            self._open(shared[0])
+            self._reader.inherit(shared[1])
 
 
-def stores_behind(dataset: Any) -> list[native.SampleStore]:
+def _check_options(freeze: Any, directory: Any, version: Any) -> None:
+    if not isinstance(freeze, bool):
+        raise TypeError(f"freeze must be True or False, not {freeze!r}.")
+    if directory is not None and not (
+        isinstance(directory, (str, bytes, os.PathLike)) and directory
+    ):
+        raise TypeError(f"directory must be a path, not {directory!r}.")
+    if version is not None and not isinstance(version, str):
+        raise TypeError(f'version must be a string, such as "1", not {version!r}.')
+    if version is not None and directory is None:
+        raise ValueError("version keeps a cache's file for later runs, so it needs a directory.")
+
+
+def _finished(begun: Any) -> Any:
+    return begun.finish() if type(begun) is Unfinished else _finish_later(begun)
+
+
+async def _finish_later(begun: Awaitable[Unfinished]) -> Any:
+    return (await begun).finish()
+
+
+def _is_cache(dataset: Any) -> bool:
+    """A subclass that reads in its own way is a dataset like any other."""
+    cls = type(dataset)
+    return issubclass(cls, CachedDataset) and cls.__getitem__ is CachedDataset.__getitem__
+
+
+def begin_read(dataset: Any, index: Any) -> Any:
+    """`dataset[index]`, but of a cache only the part that is safe on a thread: an Unfinished.
+
+    For a cache of an async dataset, that is a coroutine which gives one.
+    """
+    part, index = wrappers.locate(dataset, index)
+    if _is_cache(part):
+        return part._reader.begin(index, False, part.transform, True)
+    return part[index]
+
+
+def begin_reads(dataset: Any, indices: Any) -> Any:
+    """The same for `dataset.__getitems__(indices)`."""
+    part = wrappers.behind_subsets(dataset)
+    if not (_is_cache(part) and getattr(part, "__getitems__", None) == part._read_batch):
+        return dataset.__getitems__(indices)
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    return part._reader.begin(indices, True, part.transform, True)
+
+
+def threaded_parts(dataset: Any) -> list[Any]:
+    """The objects whose code `begin_read` runs."""
+    found = []
+    for part in wrappers.parts_of(dataset):
+        if not _is_cache(part):
+            found.append(part)
+            continue
+        for inner in wrappers.parts_of(part._dataset):
+            defers = not part._freeze and deferral.transforms_of(inner)
+            found.append(deferral.without_transforms(inner) if defers else inner)
+    return found
+
+
+def stores_behind(dataset: Any) -> list[Store]:
     """Those of the caches that a dataset is or holds."""
     parts = object_graph.reachable(dataset, "", most_items=1024) if _live else ()
-    return [part._store for _, part in parts if issubclass(type(part), CachedDataset)]
+    return [part._reader.store for _, part in parts if issubclass(type(part), CachedDataset)]

@@ -45,10 +45,15 @@ def _original(key: int) -> Any:
     return next((copy for known, copy in _copies.values() if known == key), None) or _originals[key]
 
 
+def reduce_definition(obj: Any) -> Any:
+    """For a class or function. The result means something only in this job."""
+    return (_original, (_copies[id(obj)][0],)) if id(obj) in _copies else NotImplemented
+
+
 def _reduce_unusual(obj: Any) -> Any:
     cls = type(obj)
     if isinstance(obj, (type, types.FunctionType)):
-        return (_original, (_copies[id(obj)][0],)) if id(obj) in _copies else NotImplemented
+        return reduce_definition(obj)
     if reducer := _REGISTERED.get(cls) or copyreg.dispatch_table.get(cls):
         return _OURS.get(reducer, reducer)(obj)
     if cls is np.ndarray:

@@ -104,7 +104,7 @@ void a_store_keeps_one_whole_entry_for_each_slot() {
   on_each_thread([&](int thread) {
     for (uint64_t slot = 0; slot < kSlots; ++slot) {
       const size_t size = slot % 100 ? slot + 1 : 17 * page_size();
-      REQUIRE(store.add(slot, std::string(size, static_cast<char>(thread))));
+      REQUIRE(store.add(slot, {std::string(size, static_cast<char>(thread))}));
       const std::string_view entry = store.find(slot).value();
       REQUIRE(entry == std::string(size, entry[0]));
     }

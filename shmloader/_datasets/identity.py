@@ -1,0 +1,136 @@
+"""Tells which cache in a directory is a dataset's, and whether that dataset has been edited."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shmloader._base import Incomparable, digest, object_graph, rng
+
+from . import wrappers
+from .shared_list import SharedList
+
+_MOST_ITEMS = 64
+_MOST_DEPTH = 12
+
+
+def name_of(dataset: Any, version: str | None, freeze: bool) -> str:
+    """Equal for equal datasets. With a version, the code of their classes does not count."""
+    try:
+        description = _describe(dataset, version is not None, _MOST_DEPTH)
+    except Incomparable as error:
+        raise ValueError(
+            f"CachedDataset cannot tell whether another process's {type(dataset).__name__} equals "
+            f"this one, because {error}. Open such things on first use, or pass a version that "
+            'names this very data, such as version="train-1".'
+        ) from None
+    whole = repr((version, freeze, len(dataset), description))
+    return hashlib.sha256(whole.encode()).hexdigest()[:32]
+
+
+def _varies_by_process(value: Any) -> bool:
+    """A set's order does, and a generator's state. What is drawn from one is never stored."""
+    return type(value) in (set, frozenset) or rng.is_generator(value)
+
+
+def _describe(value: Any, is_vouched: bool, depth: int) -> Any:
+    """A digest, unless the value has parts that need other treatment."""
+    cls = type(value)
+    if rng.is_generator(value):
+        return cls.__name__
+    if cls in (set, frozenset):
+        is_plain = set(map(type, value)) <= object_graph.SCALARS
+        return sorted(repr(v if is_plain else _describe(v, is_vouched, depth - 1)) for v in value)
+    held = object_graph.reachable(value, "", most=2000, most_items=_MOST_ITEMS)
+    is_long = cls in (list, tuple, dict) and len(value) > _MOST_ITEMS
+    is_dataset = hasattr(cls, "__getitem__") and object_graph.is_own(cls)
+    takes_apart = any(_varies_by_process(part) for _, part in held) and not is_long
+    if depth <= 0 or not (takes_apart or (is_vouched and (is_dataset or depth == _MOST_DEPTH))):
+        try:
+            return digest(value)
+        except Incomparable:
+            if not is_vouched:
+                raise
+            if depth <= 0:
+                return cls.__qualname__
+    kind = cls.__qualname__ if is_vouched else digest(cls)
+    return kind, [_describe(part, is_vouched, depth - 1) for part in _parts(value, is_vouched)]
+
+
+def _parts(value: Any, is_vouched: bool) -> list[Any]:
+    cls = type(value)
+    if cls in (list, tuple, dict) and len(value) > _MOST_ITEMS:
+        try:
+            return [digest(value)]
+        except Incomparable:
+            pass
+    if cls in (list, tuple):
+        return list(value)
+    if cls is dict:
+        return [*value, *value.values()]
+    if cls is types.FunctionType:
+        return [value.__qualname__, value.__code__, value.__closure__]
+    try:
+        _, arguments, *rest = value.__reduce_ex__(2)
+        return [
+            [each for each in arguments if each is not cls],
+            *(list(each) if isinstance(each, Iterator) else each for each in rest),
+        ]
+    except Exception as error:
+        if not is_vouched:
+            raise Incomparable(f"it cannot be pickled ({error})") from None
+    # A handle. The name of its file is what there is to know.
+    names = [getattr(value, name, None) for name in ("filename", "name")]
+    return [[name for name in names if isinstance(name, str)], getattr(value, "__dict__", None)]
+
+
+def of_code(dataset: Any) -> bytes:
+    """Of the program's own functions that the dataset's parts can be seen to use."""
+    kinds = {type(part): part for part in wrappers.parts_of(dataset)}
+    found = {
+        digest(function.__code__)
+        for part in kinds.values()
+        for _, function in object_graph.reachable(part, "", through_code=True, most=2000)
+        if type(function) is types.FunctionType and object_graph.is_own(function)
+    }
+    return hashlib.sha256(b"".join(sorted(found))).digest()
+
+
+class Files:
+    """The files of each sample, if the dataset holds a list of paths with an item for each."""
+
+    def __init__(self, dataset: Any) -> None:
+        lists = {id(each): each for each in getattr(dataset, "__dict__", {}).values()}
+        self._lists = [
+            each
+            for each in lists.values()
+            if type(each) in (list, tuple, SharedList, np.ndarray)
+            and getattr(each, "ndim", 1) == 1
+            and len(each) == len(dataset) > 0
+            and any(map(os.path.isfile, _paths_in(each[0]) + _paths_in(each[-1])))
+        ]
+
+    def stamp(self, index: int) -> list[tuple[int, int]] | None:
+        """Their sizes and times of change. None if there are none, or one is gone."""
+        try:
+            paths = [path for each in self._lists for path in _paths_in(each[index])]
+            return [(found.st_size, found.st_mtime_ns) for found in map(os.stat, paths)] or None
+        except (OSError, ValueError, IndexError):
+            return None
+
+
+def _paths_in(item: Any) -> list[Any]:
+    """It may be a path, or hold some beside a label."""
+    values = (
+        item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
+    )
+    return [
+        each
+        for each in values
+        if isinstance(each, os.PathLike) or (isinstance(each, str) and os.path.splitext(each)[1])
+    ]

@@ -1,0 +1,96 @@
+"""Keeps a PIL image whole. Pillow's own pickle drops a palette's alpha and a file's tags."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import numpy as np
+
+# Once their one frame is loaded, these formats have no more use for their file.
+_FORMATS = ("Jpeg", "Png", "Bmp", "Ppm", "Tiff", "Gif", "WebP")
+_CLASSES = {"PIL.Image.Image", *(f"PIL.{name}ImagePlugin.{name}ImageFile" for name in _FORMATS)}
+_HANDLES = {"_im", "im", "pyaccess", "fp", "_fp", "map", "_decoder"}
+
+
+def is_image(value: Any) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and issubclass(type(value), module.Image)
+
+
+def pillow_version() -> str:
+    import PIL
+
+    return PIL.__version__
+
+
+def take_apart(image: Any) -> tuple[bytes, tuple[Any, ...]]:
+    """The pixels, and the other arguments of `StoredImage`."""
+    cls = type(image)
+    if f"{cls.__module__}.{cls.__qualname__}" not in _CLASSES:
+        raise ValueError(f"a {cls.__name__} may need its file")
+    if getattr(image, "n_frames", 1) != 1:
+        raise ValueError("an image has several frames")
+    pixels, palette = image.tobytes(), None
+    if image.mode in ("P", "PA") and image.palette is not None:
+        mode = image.im.getpalettemode()
+        palette = image.im.getpalette(mode, mode), mode
+    attributes = {name: None if name in _HANDLES else value for name, value in vars(image).items()}
+    if getattr(attributes.get("_exif"), "fp", None) is not None:
+        attributes["_exif"] = copy.copy(attributes["_exif"])
+        attributes["_exif"].fp = None
+    return pixels, (pillow_version(), cls, image.mode, image.size, palette, attributes)
+
+
+class StoredImage:
+    """An image whose pixels are still where the store has them."""
+
+    def __init__(
+        self,
+        pixels: Any,
+        version: str,
+        cls: Any,
+        mode: str,
+        size: tuple[int, int],
+        palette: tuple[bytes, str] | None,
+        attributes: dict[str, Any],
+    ) -> None:
+        if version != pillow_version():
+            raise ValueError("The attributes of an image differ between versions of Pillow.")
+        self._pixels, self._class, self._mode, self._size = pixels, cls, mode, size
+        self._palette, self._attributes = palette, attributes
+        self._image: Any = None
+
+    def as_array(self) -> Any:
+        """A read-only view, or None if the image is of another kind or has been handed out."""
+        if self._mode not in ("RGB", "L") or self._image is not None:
+            return None
+        width, height = self._size
+        shape = (height, width, 3) if self._mode == "RGB" else (height, width)
+        return np.ndarray(shape, np.uint8, memoryview(self._pixels).toreadonly())
+
+    def as_image(self) -> Any:
+        if self._image is None:
+            from PIL import Image
+
+            plain = Image.new(self._mode, self._size, None)
+            plain.frombytes(self._pixels)
+            if self._palette is not None:
+                plain.putpalette(*self._palette)
+                plain.load()
+            self._image = self._class.__new__(self._class)
+            vars(self._image).update(self._attributes)
+            self._image.im = plain.im
+        return self._image
+
+
+class LeftInStore:
+    """Stands for an image in a sample that is being stored. It comes back as a StoredImage."""
+
+    def __init__(self, image: Any) -> None:
+        self.image = image
+
+
+def rebuild(*arguments: Any) -> Any:
+    return StoredImage(*arguments).as_image()
