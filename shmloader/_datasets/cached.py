@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from shmloader import _migration
 from shmloader._base import AVAILABLE, object_graph, require_callable, require_int
+from shmloader._migration import upgrade_cached_dataset
 
 from . import deferral, identity, wrappers
 from .file_store import FileStore
@@ -112,7 +112,7 @@ class CachedDataset(Dataset[Any]):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migration.upgrade_cached_dataset(state))
+        vars(self).update(upgrade_cached_dataset(state))
         if (shared := vars(self).pop("_store")) is None:
             self._open(self._new_store())
         else:

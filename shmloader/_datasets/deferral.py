@@ -44,10 +44,13 @@ class _Placeholder:
 
     __slots__ = ("_result", "_width")
     __getattr__ = __bool__ = __eq__ = __hash__ = __len__ = __repr__ = __format__ = _refuse
-    __class__ = property(_refuse)  # type: ignore[assignment]  # So that isinstance refuses.
+    __class__ = property(_refuse)  # So that isinstance refuses.
 
     def __init__(self, result: Result, width: int) -> None:
         self._result, self._width = result, width
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("the result of a transform is inside another object")
 
     def __getitem__(self, key: Any) -> _Placeholder:
         if type(key) not in (int, str):
@@ -83,7 +86,9 @@ class _Deferring:
         raise CannotDefer
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return _handler.get(_refuse)(Call(self._name, arguments, keywords))
+        if (handler := _handler.get(None)) is None:  # On a thread of the dataset's own.
+            raise CannotDefer
+        return handler(Call(self._name, arguments, keywords))
 
 
 def _replace(value: Any, change: Callable[[Any], Any]) -> Any:

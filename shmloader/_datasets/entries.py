@@ -65,7 +65,7 @@ class _Pickler(pickle.Pickler):
     def _reduce_array(self, array: Any) -> Any:
         cls = type(array)
         if cls not in (np.ndarray, np.memmap) and getattr(array, "__dict__", None):
-            methods = cls.__reduce__, cls.__reduce_ex__
+            methods: Any = cls.__reduce__, cls.__reduce_ex__
             if methods == (np.ndarray.__reduce__, np.ndarray.__reduce_ex__):
                 raise ValueError(f"a pickle loses the attributes of a {cls.__name__}")
         if cls is not np.ndarray or array.dtype.hasobject or not array.nbytes:

@@ -273,7 +273,7 @@ class FileStore(Store):
         self._note(_CLOSED)
         token = os.urandom(8)
         self._note(_WARNED, token)
-        if self._shared.find(_WARNED) == token:  # Of all the workers, only the first warns.
+        if bytes(self._shared.find(_WARNED) or b"") == token:  # Only the first worker warns.
             message = (
                 f"The cache in {self.directory!r} stops filling, because {reason}. Samples that "
                 "it lacks are loaded each time."

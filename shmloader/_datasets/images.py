@@ -38,8 +38,8 @@ def take_apart(image: Any) -> tuple[bytes, tuple[Any, ...]]:
         palette = image.im.getpalette(mode, mode), mode
     attributes = {name: None if name in _HANDLES else value for name, value in vars(image).items()}
     if getattr(attributes.get("_exif"), "fp", None) is not None:
-        attributes["_exif"] = copy.copy(attributes["_exif"])
-        attributes["_exif"].fp = None
+        attributes["_exif"] = exif = copy.copy(image._exif)
+        exif.fp = None
     return pixels, (pillow_version(), cls, image.mode, image.size, palette, attributes)
 
 

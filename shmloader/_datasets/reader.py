@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from . import deferral, entries, identity, wrappers
+from . import entries, identity, wrappers
 from .deferral import Deferred
 from .source import FIRST_TRIALS, IsAsync, Source, Whole, is_list_for
 from .stores import Store
@@ -215,11 +215,12 @@ class Reader:
         """None stays None, which is how a dataset reports a bad sample."""
         if type(read.sample) is Whole:
             self._take(read, *_run(read.source.load_whole(read.index, self._is_wanted(read))))
+        if type(read.sample) is Deferred and read.is_hit:
+            read.sample = read.sample.complete(read.source.dataset)
+        elif type(read.sample) is Deferred:
+            read.sample, read.may_store = self._keep_deferred(read), False
         sample = read.sample
-        if type(sample) is Deferred:
-            is_hit = read.is_hit
-            sample = sample.complete(read.source.dataset) if is_hit else self._keep_deferred(read)
-        elif not read.is_hit and sample is not None:
+        if not read.is_hit and sample is not None:
             sample = self._keep(read, needs_copy=transform is not None)
         return sample if sample is None or transform is None else transform(sample)
 
@@ -256,7 +257,7 @@ class Reader:
     def _pack(self, read: _Read, sample: Any) -> entries.Pieces | None:
         try:
             return entries.pack((read.tag, sample), self.store.directory is None)
-        except (Exception, deferral.CannotDefer) as error:
+        except Exception as error:
             self._warn_once(f"it cannot be stored whole ({error})")
             return None
 

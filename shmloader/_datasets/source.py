@@ -19,14 +19,13 @@ _TRIAL_EVERY = 128
 _MOST_DOUBTS = 32
 _AUDITS_FOR_A_CHANGE = 4
 
-_CURE = """\
-Leave in the dataset what is the same in every epoch, and give the rest to the cache, which applies \
-it at each read:
-
-    CachedDataset(dataset_without_augmentation, max_bytes, transform=augment)
-
-`augment` gets the whole sample, such as an (image, label) pair. To keep the first values on \
-purpose, pass freeze=True."""
+_CURE = (
+    "Leave in the dataset what is the same in every epoch, and give the rest to the cache, which "
+    "applies it at each read:\n\n"
+    "    CachedDataset(dataset_without_augmentation, max_bytes, transform=augment)\n\n"
+    "`augment` gets the whole sample, such as an (image, label) pair. To keep the first values on "
+    "purpose, pass freeze=True."
+)
 
 
 class NotRepeatable(ValueError):
@@ -110,10 +109,7 @@ class Source:
         """Takes one index, or for a bulk read a list."""
         self._loading.add(id(token := object()))
         try:
-            if in_bulk:
-                found = self.dataset.__getitems__(indices)
-            else:
-                found = self._fetch_one(indices)
+            found = self.dataset.__getitems__(indices) if in_bulk else self._fetch_one(indices)
             if not inspect.isawaitable(found):
                 return found
             if not self.is_async[in_bulk]:
@@ -161,7 +157,11 @@ class Source:
         if not is_trial and (moved or generators.may_use_entropy) and self._doubts_left > 0:
             is_trial, self._doubts_left = True, self._doubts_left - 1
         if is_trial:
+            first = entries.fingerprint(found[0]) if in_bulk else None
             moved -= await self._try_again(indices, found, in_bulk, moved)
+            if in_bulk and entries.fingerprint(found[0]) != first:  # It reuses one buffer.
+                with generators.put_back(self._is_alone(in_bulk)):
+                    found = await self._fetch(indices, in_bulk)
         if number == 0:  # The first load may have made a generator.
             self._generators = Generators(self.dataset if self._twin is None else self._twin)
         if not self._is_alone(in_bulk):
@@ -271,7 +271,7 @@ class Source:
                 self._stop_deferring()
                 return sample, None
         else:
-            sample = (deferred if copy is None else copy()).complete(self.dataset)
+            sample = deferred.complete(self.dataset)
         self._deferred_misses += 1
         if copy is None or not is_in_doubt:
             return sample, deferred

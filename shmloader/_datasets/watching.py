@@ -51,8 +51,7 @@ class Generators:
             elif type(part) is random.SystemRandom:
                 names.add("SystemRandom")
             elif type(part) is types.FunctionType and part.__name__ != "__init__":
-                if object_graph.is_users(part):
-                    names.update(object_graph.names_in(part.__code__))
+                names.update(object_graph.names_in(part.__code__))
         self.may_use_context = bool(names & _CONTEXT)
         self.may_use_entropy = bool(names & _ENTROPY)
 

@@ -1,19 +1,24 @@
 import asyncio
+import base64
 import contextlib
 import copy
 import io
+import json
 import pickle
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from torch.utils.data import ConcatDataset, Subset
 
 from shmloader import CachedDataset, DataLoader, WorkerDiedError
-from support.compare import assert_same
+from shmloader._base import digest
+from shmloader._datasets import begin_read, begin_reads, estimate_cache_bytes
+from support.compare import assert_same, random_streams
 from support.datasets import LARGE, Computed, Later, Sharded, filled, identity, is_filled
 from support.processes import baseline, descriptors, shared_file_bytes
 
@@ -40,10 +45,11 @@ def test_one_copy_serves_every_worker_epoch_and_loader(any_workers, transport):
     cached = CachedDataset(source := Counted(12, filled), 1 << 30)
     ours = DataLoader(cached, 2, **any_workers)
     assert is_right(ours)
-    first = ours.stats().cache
+    first, loads = ours.stats().cache, source.loads.tolist()
+    assert set(loads) == {1, 2} and loads.count(2) <= 6  # Each process tries three twice.
     assert is_right(torch.utils.data.DataLoader(cached, 2, **any_workers))
     assert is_right(again := DataLoader(ConcatDataset([Subset(cached, range(12))]), 2))
-    assert source.loads.tolist() == [1] * 12
+    assert source.loads.tolist() == loads
     assert (first.hit_rate, first.misses, first.samples, ours.stats().cache) == (0, 12, 12, first)
     assert 12 * SAMPLE_BYTES < first.bytes < 1.01 * 12 * SAMPLE_BYTES
     assert "100% of 12 reads were hits" in str(again.stats())
@@ -56,8 +62,9 @@ def test_when_full_it_keeps_what_it_has_and_commits_no_more(transport):
     assert shared_file_bytes() - before <= 8192
     for _ in range(3):
         assert is_right(loader := DataLoader(cached, 2))
-    assert source.loads.tolist() == [1] * 10 + [3] * 30
+    assert source.loads.tolist() == [2] * 3 + [1] * 7 + [3] * 30
     assert loader.stats().cache.hit_rate == 0.25
+    assert "is full" in str(loader.stats())
     assert shared_file_bytes() - before <= 11 * SAMPLE_BYTES + 8192
 
 
@@ -76,19 +83,98 @@ def test_a_transform_runs_at_every_read_and_may_work_in_place():
     assert not table.any() and not array.any()
 
 
-def jpeg():
-    Image.linear_gradient("L").convert("RGB").save(file := io.BytesIO(), "JPEG")
+def test_a_cache_that_is_too_small_for_one_sample_says_that_it_is_full():
+    assert is_right(loader := DataLoader(CachedDataset(Computed(4, filled), 1000), 2))
+    assert loader.stats().cache.is_full
+
+
+def is_hit(cached, index):
+    list(loader := DataLoader(cached, sampler=[index], collate_fn=len))
+    return loader.stats().cache.hits == 1
+
+
+def gradient(mode="RGB"):
+    return Image.linear_gradient("L").convert(mode)
+
+
+def reopened(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
     return Image.open(file)
 
 
-@pytest.mark.parametrize("make", [jpeg, lambda: jpeg().convert("P"), lambda: jpeg().convert("F")])
-def test_pil_images(make):
-    def look(image):
-        return image.mode, np.array(image.convert("RGB").crop((5, 5, 99, 99)).resize((20, 20)))
+def tags():
+    (exif := Image.Exif())[270] = "a description"
+    return exif
 
-    cached = CachedDataset(source := Counted(1, lambda _: make()), 1 << 20, look)
-    assert_same([cached[0], cached[0]], [look(make())] * 2)
-    assert source.loads == 1
+
+def with_alpha():
+    return Image.new("RGBA", (4, 4), (200, 0, 0, 90)).quantize()
+
+
+IMAGES = {
+    **{mode: lambda mode=mode: gradient(mode) for mode in ("1", "L", "P", "F", "I;16", "CMYK")},
+    "palette with alpha": with_alpha,
+    "PNG with alpha": lambda: reopened(with_alpha(), "PNG"),
+    "GIF": lambda: reopened(gradient("P"), "GIF", transparency=3),
+    **{
+        kind: lambda kind=kind: reopened(gradient(), kind, exif=tags())
+        for kind in ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")
+    },
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_a_pil_image_is_kept_whole(name):
+    def look(image):
+        pixels = image.tobytes(), image.convert("RGBA").tobytes(), image.getpalette(None)
+        details = [dict(getattr(image, name, {})) for name in ("tag_v2", "quantization", "text")]
+        image.copy().save(io.BytesIO(), "TIFF")
+        form = type(image), image.format, image.mode, getattr(image, "n_frames", None)
+        return form, pixels, details, dict(image.getexif()), image.info
+
+    cached = CachedDataset(Computed(1, lambda _: IMAGES[name]()), 1 << 20)
+    assert [look(cached[0]), look(cached[0])] == [look(IMAGES[name]())] * 2
+    assert is_hit(cached, 0)
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_an_image_with_several_frames_is_loaded_each_time(kind):
+    def shades(image):
+        return [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(image)]
+
+    first, *others = (Image.new("L", (4, 4), shade) for shade in (0, 100, 200))
+    options = {"save_all": True, "append_images": others, "lossless": True}
+    cached = CachedDataset(Computed(1, lambda _: reopened(first, kind, **options)), 1e6, shades)
+    with pytest.warns(RuntimeWarning, match="several frames"):
+        assert [cached[0], cached[0]] == [[0, 100, 200]] * 2
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("size", [4, 256])
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_hit_has_the_strides_and_attributes_of_a_miss_and_is_its_own(size, in_file, tmp_path):
+    def make(_):
+        cube = torch.arange(3.0 * size * size).view(3, size, size)
+        labelled, noted = cube[0].clone().as_subclass(Labelled), cube[1].clone()
+        labelled.note = noted.note = "kept"
+        array = cube.numpy()
+        dense = cube.permute(1, 2, 0), array.transpose(1, 2, 0), np.asfortranarray(array)
+        others = cube[:, ::2], array[::-1], array.astype(">i4"), array.astype("M8[s]"), cube[:0]
+        return dense, others, (labelled, noted), np.zeros(size, "i1,f4"), np.array(2.5)
+
+    cached = CachedDataset(Computed(1, make), 1e8, directory=tmp_path if in_file else None)
+    cached[0]
+    for _ in range(2):
+        assert_same(hit := cached[0], want := make(0))
+        assert hit[0][0].stride() == want[0][0].stride()
+        assert [each.strides for each in hit[0][1:]] == [each.strides for each in want[0][1:]]
+        assert [each.note for each in hit[2]] == ["kept"] * 2
+        for each in hit[0]:
+            each += 1
+    assert is_hit(cached, 0)
 
 
 def test_whatever_a_batch_can_hold():
@@ -99,9 +185,9 @@ def test_whatever_a_batch_can_hold():
             1: (np.array(["x"]), b"y" * 99_999, None),
         }
 
-    cached = CachedDataset(source := Counted(1, make), 1 << 20)
+    cached = CachedDataset(Computed(1, make), 1 << 20)
     assert_same([cached[0], cached[0]], [make(0)] * 2)
-    assert source.loads == 1
+    assert is_hit(cached, 0)
 
 
 def test_classes_that_spawned_workers_got_by_value():
@@ -115,7 +201,7 @@ def test_classes_that_spawned_workers_got_by_value():
             Row
         ] * 2
     assert type(cached[0]) is Row
-    assert source.loads.tolist() == [1, 1]
+    assert source.loads.tolist() == [2, 2]  # A first miss is loaded twice.
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -192,3 +278,132 @@ def test_a_transform_in_place_leaves_the_source_alone_when_the_cache_is_full(max
     cached = CachedDataset(source := torch.zeros(8, 1000), max_bytes, lambda row: row.add_(1))
     assert [cached[index][0].item() for index in [*range(8)] * 3] == [1] * 24
     assert not source.any()
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"freeze": "no"}, "freeze"),
+        ({"directory": 3}, "directory"),
+        ({"directory": ""}, "directory"),
+        ({"version": "1"}, "needs a directory"),
+        ({"directory": "unused", "version": 1}, "version"),
+    ],
+)
+def test_bad_options_are_refused(options, name):
+    with pytest.raises((TypeError, ValueError), match=name):
+        CachedDataset(range(2), 9, **options)
+
+
+def test_released_pickles_open_and_read():
+    stored = json.loads((Path(__file__).parents[1] / "fixtures/cached-dataset-1.json").read_text())
+    opened = {name: pickle.loads(base64.b64decode(text)) for name, text in stored.items()}
+    for _ in range(2):
+        assert list(opened["with a transform"]) == [(1, 2), (3,), (4, 5, 6)]
+        assert [asyncio.run(opened["async"][index]) for index in range(3)] == [0, 1, 2]
+        assert [batch.tolist() for batch in opened["in a loader"]] == [[0, 1], [2, 3]]
+    assert opened["in a loader"].stats().cache.hit_rate == 1
+
+
+def test_reading_does_not_change_its_pickle():
+    cached = CachedDataset(Computed(4, float), 1 << 20)
+    before = digest(cached), pickle.dumps(cached)
+    assert [cached[index] for index in (0, 1, 0)] == [0, 1, 0]
+    assert (digest(cached), pickle.dumps(cached)) == before
+
+
+def test_public_attributes_read_through():
+    dataset = Computed(4, float)
+    dataset.classes, dataset._private, dataset.state_dict = ["cat"], 1, dict
+    cached = CachedDataset(dataset, 1 << 20)
+    assert cached.classes is dataset.classes
+    for name in ("_private", "missing", "state_dict", "__getitems__"):
+        assert not hasattr(cached, name)
+
+
+def test_a_subset_whose_indices_change_gives_its_new_samples():
+    cached = CachedDataset(subset := Subset(Computed(9, float), [0, 1, 2]), 1 << 20)
+    assert [cached[index] for index in range(3)] == [0, 1, 2]
+    subset.indices = [7, 1, 8, 3]
+    with pytest.warns(RuntimeWarning, match="range"):
+        assert [cached[index] for index in range(4)] == [7, 1, 8, 3]
+
+
+class Table(Computed):
+    def __init__(self, length, function):
+        super().__init__(length, function)
+        self.asked = []
+
+    def __getitems__(self, indices):
+        self.asked.append(list(indices))
+        return self.function(indices)
+
+    def __getitem__(self, index):
+        return self.function([index])[0]
+
+
+def test_a_bulk_read_asks_for_the_missing_samples_at_once():
+    cached = CachedDataset(Subset(table := Table(40, list), range(10, 40)), 1 << 20, str)
+    list(DataLoader(cached, 5, sampler=range(0, 30, 2)))
+    table.asked.clear()
+    batches = list(DataLoader(Subset(cached, range(20)), 10))
+    assert batches == [list(map(str, range(at, at + 10))) for at in (10, 20)]
+    assert table.asked == [list(range(11, 20, 2)), list(range(21, 30, 2))]
+
+
+def test_a_bulk_read_that_is_no_list_of_samples_is_passed_on():
+    cached = CachedDataset(Table(4, lambda indices: {"x": indices}), 1 << 20)
+    with pytest.warns(RuntimeWarning, match="__getitems__"):
+        for _ in range(2):
+            batches = list(DataLoader(cached, 2, collate_fn=identity))
+            assert batches == [{"x": [0, 1]}, {"x": [2, 3]}]
+
+
+def test_a_bulk_read_into_one_buffer_survives_its_second_load():
+    buffer = np.zeros((4, 1))
+
+    def fill(indices):
+        buffer[: len(indices), 0] = indices
+        return list(buffer[: len(indices)])
+
+    loader = DataLoader(CachedDataset(Table(8, fill), 1 << 20), 4)
+    assert [torch.cat(list(loader)).flatten().tolist() for _ in range(2)] == [list(range(8))] * 2
+
+
+def test_a_bulk_read_that_pads_to_the_longest_is_refused():
+    table = Table(4, lambda indices: [[index] * max(indices) for index in indices])
+    with pytest.raises(ValueError, match="transform="):
+        list(DataLoader(CachedDataset(table, 1 << 20), 4, sampler=[3, 2, 1, 0]))
+
+
+def test_a_read_in_two_steps_transforms_in_the_second():
+    seen = []
+
+    def note(sample):
+        seen.append(sample)
+        return -sample
+
+    cached = CachedDataset(Table(6, list), 1 << 20, note)
+    one = begin_read(ConcatDataset([[9], Subset(cached, [4, 5])]), 2)
+    many = begin_reads(Subset(cached, [3, 2, 1]), [0, 2])
+    later = asyncio.run(begin_read(CachedDataset(Later(3, identity), 1 << 20, note), 2))
+    assert seen == []
+    assert (many.finish(), one.finish(), later.finish()) == ([-3, -1], -5, -2)
+    assert begin_read(ConcatDataset([[9], cached]), 0) == 9
+
+
+def test_the_estimate_is_enough_and_leaves_no_trace():
+    class Opens(Computed):
+        handle = None
+
+        def __getitem__(self, index):
+            self.handle = np.random.seed(index) or "open"
+            return np.zeros(10_000 + 10 * index)
+
+    before = random_streams()
+    size = estimate_cache_bytes(dataset := Opens(100, None))
+    assert (dataset.handle, random_streams()) == (None, before)
+    list(loader := DataLoader(CachedDataset(dataset, size), collate_fn=len))
+    assert not loader.stats().cache.is_full and size < 1.1 * loader.stats().cache.bytes
+    for refused in (Computed(9, lambda _: torch.rand(1)), Sharded(2, identity), [threading.Lock()]):
+        assert estimate_cache_bytes(refused) is None

@@ -1,0 +1,141 @@
+"""A cache never freezes what should vary."""
+
+import asyncio
+import itertools
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from shmloader import CachedDataset, DataLoader, get_batch_info
+from support.compare import random_streams, seed_everything
+from support.datasets import Computed, ComputedInBulk, Later
+
+HELD = np.random.default_rng(0)
+COUNTER = itertools.count()
+RANDOM = {
+    "torch": lambda _: torch.rand(()),
+    "numpy": lambda _: np.random.randn(),
+    "python": lambda _: random.random(),
+    "a held generator": lambda _: HELD.random(),
+    "fresh entropy": lambda _: np.random.default_rng().random(),
+    "the system's entropy": lambda _: os.urandom(8),
+    "a clock": lambda _: time.perf_counter_ns(),
+    "a counter": lambda _: next(COUNTER),
+    "a flip": lambda _: random.random() < 0.5,
+    "one late sample": lambda index: random.random() if index == 37 else 0.0,
+}
+
+
+@pytest.mark.parametrize("kind", [Computed, ComputedInBulk])
+@pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_a_random_dataset_is_refused_unless_it_is_frozen(name, kind):
+    seed_everything(0)
+    dataset = Subset(kind(40, RANDOM[name]), range(40))
+    with pytest.raises(ValueError, match=r"(?s)transform=augment.*freeze=True"):
+        list(DataLoader(CachedDataset(dataset, 1 << 20), 2, collate_fn=list))
+    frozen = DataLoader(CachedDataset(dataset, 1 << 20, freeze=True), 2, collate_fn=list)
+    assert list(frozen) == list(frozen)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_workers": 2}, {"max_bad_samples": 1000}, {"num_workers": 1, "max_bad_samples": 1000}],
+    ids=str,
+)
+def test_the_refusal_reaches_the_loop(options):
+    dataset = ConcatDataset([range(8), Computed(8, RANDOM["torch"])])
+    with pytest.raises(ValueError, match="freeze=True"):
+        list(DataLoader(CachedDataset(dataset, 1 << 20), 4, **options))
+
+
+def test_an_async_dataset_is_judged_too():
+    with pytest.raises(ValueError, match="freeze=True"):
+        asyncio.run(CachedDataset(Later(2, RANDOM["python"]), 1 << 20)[0])
+
+
+def test_a_sample_that_drew_and_came_out_equal_is_served_but_not_stored():
+    dataset = Computed(50, lambda index: index + (random.random() < 1e-9))
+    results = []
+    with pytest.warns(RuntimeWarning, match="drew random numbers"):
+        for each in (dataset, CachedDataset(dataset, 1 << 20)):
+            seed_everything(0)
+            loader = DataLoader(each, 10, collate_fn=list)
+            results.append((list(loader), list(loader), random_streams()))
+    assert results[0] == results[1]
+    assert loader.stats().cache.samples == 0
+
+
+@pytest.mark.parametrize("seed", [random.seed, np.random.seed, torch.manual_seed])
+def test_a_dataset_that_seeds_by_its_index_is_cached(seed):
+    draw = {random.seed: random.random, np.random.seed: np.random.rand}.get(seed, lambda: torch.rand(1))
+    dataset = Computed(50, lambda index: (seed(index), float(draw()))[1])
+    loader = DataLoader(CachedDataset(dataset, 1 << 20), 50, collate_fn=list)
+    assert list(loader) == list(loader) == [[dataset[index] for index in range(50)]]
+    assert loader.stats().cache.hit_rate == 1
+
+
+class ByEpoch(Computed):
+    epoch = 0
+
+    def __getitem__(self, index):
+        return hash((self.epoch, index))
+
+
+def test_a_dataset_that_follows_an_attribute_is_refused_when_that_changes(any_workers):
+    loader = DataLoader(CachedDataset(dataset := ByEpoch(8, None), 1 << 20), 2, **any_workers)
+    list(loader)
+    dataset.epoch = 1
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+def test_an_attribute_that_does_not_matter_may_change():
+    loader = DataLoader(CachedDataset(dataset := ByEpoch(8, None), 1 << 20), 8, collate_fn=list)
+    first, dataset.name = list(loader), "renamed"
+    assert list(loader) == first
+    assert loader.stats().cache.hit_rate == 1
+
+
+def test_a_dataset_that_follows_the_workers_seed_is_refused():
+    cached = CachedDataset(Computed(8, lambda index: torch.initial_seed() % 9999 + index), 1 << 20)
+    seed_everything(0)
+    list(loader := DataLoader(cached, 2, num_workers=1))
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+def test_a_dataset_that_follows_its_batch_is_refused():
+    cached = CachedDataset(Computed(8, lambda _: get_batch_info().epoch), 1 << 20)
+    list(loader := DataLoader(cached, 2))
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+def test_the_draws_of_other_threads_do_not_keep_samples_out():
+    def load(index):
+        time.sleep(0.001)
+        return index
+
+    cached = CachedDataset(Computed(200, load), 1 << 20, lambda index: (index, random.random()))
+    loader = DataLoader(cached, 8, fetch_concurrency=8)
+    for _ in range(2):
+        assert torch.cat([indices for indices, _ in loader]).tolist() == list(range(200))
+    assert loader.stats().cache.hit_rate == 1
+
+
+def test_a_transform_draws_as_it_would_inside_the_dataset():
+    def augment(index):
+        return index + random.random() + np.random.randn() + torch.rand(()).item()
+
+    results = []
+    for each in (Computed(9, augment), CachedDataset(range(9), 1 << 20, augment)):
+        seed_everything(0)
+        loader = DataLoader(each, 3, shuffle=True, collate_fn=list)
+        results.append((list(loader), list(loader), random_streams()))
+    assert results[0] == results[1]

@@ -1,0 +1,186 @@
+"""The cache keeps what a torchvision dataset loads, and its transforms stay random."""
+
+import collections
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
+from torchvision import datasets, transforms
+from torchvision.transforms import v2
+
+from shmloader import CachedDataset, DataLoader
+from shmloader._datasets import begin_read, estimate_cache_bytes, threaded_parts
+from support.compare import assert_same, random_streams, seed_everything
+
+COUNT, SIDE = 12, 128
+CROP = transforms.Compose([transforms.RandomCrop(16), transforms.ToTensor()])
+CENTRE = transforms.Compose([transforms.CenterCrop(16), transforms.ToTensor()])
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number in range(COUNT):
+        (root / "ab"[number % 2]).mkdir(exist_ok=True)
+        pixels = rng.integers(256, size=(SIDE, SIDE, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(root / "ab"[number % 2] / f"{number}.jpg")
+    return root
+
+
+def epochs(dataset, between=lambda epoch: None, **options):
+    seed_everything(0)
+    loader, batches = DataLoader(dataset, 4, shuffle=True, **options), []
+    for epoch in range(3):
+        between(epoch)
+        batches.append(list(loader))
+    return (batches, random_streams()), loader.stats().cache
+
+
+def check_against_uncached(dataset, directory=None, **options):
+    got, cache = epochs(CachedDataset(dataset, 1e8, directory=directory), **options)
+    assert_same(got, epochs(dataset, **options)[0])
+    assert cache.hit_rate == 1
+    return cache
+
+
+def test_the_advised_line_gives_the_batches_of_the_dataset(root, any_workers):
+    dataset = datasets.ImageFolder(root, CROP, target_transform=float)
+    before = pickle.dumps(dataset)
+    cache = check_against_uncached(dataset, **any_workers)
+    assert pickle.dumps(dataset) == before
+    assert cache.bytes <= estimate_cache_bytes(dataset) < 1.1 * COUNT * SIDE * SIDE * 3
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_behind_subset_and_concat(root, in_file, tmp_path):
+    rare = transforms.Compose([transforms.RandomHorizontalFlip(0.05), CENTRE])
+    parts = [datasets.ImageFolder(root, each) for each in (CROP, CENTRE, rare)]
+    mixture = ConcatDataset([Subset(parts[0], [5, 1, 9]), *parts[1:]])
+    check_against_uncached(Subset(mixture, range(1, 26)), tmp_path if in_file else None)
+
+
+def test_a_transform_that_is_not_random_is_cached_whole(root):
+    assert check_against_uncached(datasets.ImageFolder(root, CENTRE)).bytes < COUNT * 4000
+
+
+Views = collections.namedtuple("Views", "first second")
+
+
+class TwoViews(datasets.ImageFolder):
+    def __getitem__(self, index):
+        image = self.loader(self.samples[index][0])
+        return {"views": Views(self.transform(image), self.transform(image)), "index": index}
+
+
+class Masks(datasets.VisionDataset):
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        image = Image.effect_mandelbrot((SIDE, SIDE), (-2, -2, 2, 2), index + 2)
+        image, mask = self.transforms(image, image.point(lambda value: value // 2))
+        return image, mask
+
+
+class ByKeyword(datasets.ImageFolder):
+    def __getitem__(self, index):
+        return self.transform(image=np.array(self.loader(self.samples[index][0])))["image"]
+
+
+def darken_in_place(image):
+    image //= np.random.randint(1, 9)
+    return {"image": image}
+
+
+def test_subclasses_that_only_call_their_transforms(root):
+    check_against_uncached(TwoViews(root, CROP))
+    check_against_uncached(ByKeyword(root, darken_in_place))
+    check_against_uncached(Masks(transforms=v2.Compose([v2.RandomCrop(9), v2.PILToTensor()])))
+    check_against_uncached(Masks(transform=CROP, target_transform=CENTRE))
+
+
+def after(change):
+    class Changed(datasets.ImageFolder):
+        def __getitem__(self, index):
+            return change(self, *super().__getitem__(index))
+
+    return Changed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda _, image, label: (image * 2, label),
+        lambda _, image, label: (image, image.shape[0]),
+        lambda _, image, label: (image, isinstance(image, torch.Tensor)),
+        lambda _, image, label: (image, type(image).__name__),
+        lambda _, image, label: (image, image[0] if label else image[1] + 1),
+        lambda _, image, label: collections.OrderedDict(image=image),
+        lambda self, image, label: (image, len(self.transform.transforms)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_a_subclass_that_uses_the_result_is_refused_if_it_is_random(root, change):
+    with pytest.raises(ValueError, match="freeze=True"):
+        epochs(CachedDataset(after(change)(root, CROP), 1e8))
+    check_against_uncached(after(change)(root, CENTRE))
+
+
+def test_a_transform_with_fresh_entropy_stays_random(root):
+    cached = CachedDataset(datasets.ImageFolder(root, lambda _: np.random.default_rng().random()), 1e8)
+    assert len({cached[0] for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_transform_that_changes_between_epochs_is_followed(root, workers, in_place):
+    def run(wrap):
+        resize = transforms.Resize(8)
+        dataset = datasets.ImageFolder(root, transforms.Compose([resize, transforms.ToTensor()]))
+
+        def change(epoch):
+            if epoch and in_place:
+                resize.size = 8 + epoch
+            elif epoch:
+                dataset.transform = CROP
+
+        return epochs(wrap(dataset), change, num_workers=workers)[0]
+
+    assert_same(run(lambda dataset: CachedDataset(dataset, 1e8)), run(lambda dataset: dataset))
+
+
+def test_a_full_cache_and_a_frozen_one(root):
+    dataset = datasets.ImageFolder(root, CROP)
+    got, cache = epochs(CachedDataset(dataset, 200_000))
+    assert_same(got, epochs(dataset)[0])
+    assert cache.is_full and 0 < cache.hit_rate < 1
+    frozen = CachedDataset(dataset, 1e8, freeze=True)
+    assert_same(frozen[3], frozen[3])
+    assert frozen.classes == ["a", "b"]
+
+
+def test_the_first_step_of_a_read_runs_no_transform(root):
+    cached = CachedDataset(datasets.ImageFolder(root, CROP), 1e8)
+    before = random_streams()
+    begun = [begin_read(cached, index) for index in range(COUNT)]
+    assert random_streams() == before
+    assert [each.finish()[0].shape for each in begun] == [(3, 16, 16)] * COUNT
+    assert all(each is not CROP for each in vars(*threaded_parts(cached)).values())
+
+
+def test_a_hit_gives_a_fused_transform_the_stored_pixels(root):
+    class Fused:
+        def __call__(self, image):
+            return "image", np.array(image), torch.rand(1)
+
+        def _from_pixels(self, pixels):
+            assert not pixels.flags.writeable and not pixels.flags.owndata
+            return "pixels", pixels.copy(), torch.rand(1)
+
+    cached = CachedDataset(datasets.ImageFolder(root, Fused()), 1e8)
+    (miss, _), (hit, _) = cached[2], cached[2]
+    assert (miss[0], hit[0]) == ("image", "pixels")
+    assert_same(hit[1], miss[1])
