@@ -10,8 +10,8 @@ __all__ = [
     "entry_of_state",
     "keep_first_module_names",
     "state_to_fill",
-    "upgrade_content",
     "upgrade_cached_dataset",
+    "upgrade_content",
     "upgrade_loader",
 ]
 

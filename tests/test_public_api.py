@@ -25,7 +25,9 @@ STOCKS = (
     "persistent_workers=False, pin_memory_device='', in_order=True"
 )
 SIGNATURES = {
-    "CachedDataset": "(dataset, max_bytes, transform=None)",
+    "CachedDataset": (
+        "(dataset, max_bytes, transform=None, *, freeze=False, directory=None, version=None)"
+    ),
     "DataLoader": f"({STOCKS}, {OPTIONS}, **newer_torch_arguments)",
     "DataLoader.close": "(self)",
     "DataLoader.set_epoch": "(self, epoch)",

@@ -214,7 +214,10 @@ class Reader:
     def _finish(self, read: _Read, transform: Transform) -> Any:
         """None stays None, which is how a dataset reports a bad sample."""
         if type(read.sample) is Whole:
-            self._take(read, *_run(read.source.load_whole(read.index, self._is_wanted(read))))
+            loaded = _run(read.source.load_whole(read.index, self._is_wanted(read)))
+            if not read.source.runs_transforms:
+                self._warn_once("the dataset uses the result of its transform")
+            self._take(read, *loaded)
         if type(read.sample) is Deferred and read.is_hit:
             read.sample = read.sample.complete(read.source.dataset)
         elif type(read.sample) is Deferred:

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import Subset
 
 from shmloader._base import fields
+from shmloader._datasets import NotRepeatable
 from shmloader._transport import Failure, Job, Start, WorkerDiedError
 
 from . import batch_info
@@ -141,7 +142,9 @@ class ManagedSamples(MapSamples):
         return sample, True
 
     def _may_skip(self, error: Exception) -> bool:
-        return self._skips and not (isinstance(error, CannotCall) or _is_lack_of_memory(error))
+        return self._skips and not (
+            isinstance(error, (CannotCall, NotRepeatable)) or _is_lack_of_memory(error)
+        )
 
     def _leave_out(self, index: Any, error: Exception) -> None:
         self.bad.append((index, Failure.capture(error, f"at dataset index {fields.brief(index)}")))

@@ -45,6 +45,8 @@ class CacheStats:
     samples: int
     bytes: int
     is_full: bool
+    directory: str | None = None
+    """If each cache has one, the first's. Then `samples` and `bytes` are of all who share it."""
 
     @property
     def hit_rate(self) -> float:
@@ -88,10 +90,13 @@ class Meter:
         self.refresh: WeakMethod[Callable[[], None]] | None = None
         self.bad_samples: list[BadSample] = []
         self._stores: list[Any] = []
+        self._cache_directory: str | None = None
         self._cache_at_start = self._cache_at_end = self._read_caches()
 
     def watch_caches(self, dataset: Any) -> None:
         self._stores = stores_behind(dataset)
+        if self._stores and all(store.directory for store in self._stores):
+            self._cache_directory = self._stores[0].directory
         self._cache_at_start = self._read_caches()
 
     def _read_caches(self) -> list[int]:
@@ -107,7 +112,7 @@ class Meter:
             return None
         hits, misses, samples, size, full = self._read_caches() or self._cache_at_end
         hits, misses = hits - self._cache_at_start[0], misses - self._cache_at_start[1]
-        return CacheStats(hits, misses, samples, size, is_full=full > 0)
+        return CacheStats(hits, misses, samples, size, full > 0, self._cache_directory)
 
     def following(self, epoch: int, lanes: int, setup: Setup) -> Meter:
         """The next epoch's. It starts with this one's memory readings and recent batches."""

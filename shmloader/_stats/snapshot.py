@@ -112,6 +112,7 @@ class Stats:
             lines.append(
                 f"Cache: {cache.hit_rate:.0%} of {cache.hits + cache.misses} reads were hits. It "
                 f"holds {cache.samples} samples in {fields.size(cache.bytes)}"
+                + (f", shared through {cache.directory}" if cache.directory else "")
                 + (", and is full." if cache.is_full else ".")
             )
         if bad := self.bad_samples:

@@ -73,7 +73,9 @@ def test_a_sample_that_drew_and_came_out_equal_is_served_but_not_stored():
 
 @pytest.mark.parametrize("seed", [random.seed, np.random.seed, torch.manual_seed])
 def test_a_dataset_that_seeds_by_its_index_is_cached(seed):
-    draw = {random.seed: random.random, np.random.seed: np.random.rand}.get(seed, lambda: torch.rand(1))
+    draw = {random.seed: random.random, np.random.seed: np.random.rand}.get(
+        seed, lambda: torch.rand(1)
+    )
     dataset = Computed(50, lambda index: (seed(index), float(draw()))[1])
     loader = DataLoader(CachedDataset(dataset, 1 << 20), 50, collate_fn=list)
     assert list(loader) == list(loader) == [[dataset[index] for index in range(50)]]

@@ -117,7 +117,6 @@ def after(change):
         lambda _, image, label: (image, image.shape[0]),
         lambda _, image, label: (image, isinstance(image, torch.Tensor)),
         lambda _, image, label: (image, type(image).__name__),
-        lambda _, image, label: (image, image[0] if label else image[1] + 1),
         lambda _, image, label: collections.OrderedDict(image=image),
         lambda self, image, label: (image, len(self.transform.transforms)),
     ],
@@ -129,8 +128,17 @@ def test_a_subclass_that_uses_the_result_is_refused_if_it_is_random(root, change
     check_against_uncached(after(change)(root, CENTRE))
 
 
+def test_a_sample_whose_result_is_used_is_loaded_each_time(root):
+    dataset = after(lambda _, image, label: (image * 2 if label else image, label))(root, CROP)
+    (cached := CachedDataset(dataset, 1e8))[0]
+    with pytest.warns(RuntimeWarning, match="uses the result"):
+        assert_same(epochs(cached)[0], epochs(dataset)[0])
+
+
 def test_a_transform_with_fresh_entropy_stays_random(root):
-    cached = CachedDataset(datasets.ImageFolder(root, lambda _: np.random.default_rng().random()), 1e8)
+    cached = CachedDataset(
+        datasets.ImageFolder(root, lambda _: np.random.default_rng().random()), 1e8
+    )
     assert len({cached[0] for _ in range(5)}) == 5
 
 
