@@ -39,7 +39,7 @@ FORMAT = 1
 _MAGIC = b"shmloader cache\0"
 _EVIDENCE_COUNT, _EVIDENCE_BYTES = 4, 16
 _UNKNOWN = bytes(_EVIDENCE_BYTES)
-_HEADER = struct.Struct(f"<16sI8s{_EVIDENCE_COUNT * _EVIDENCE_BYTES}sQQ")
+_HEADER = struct.Struct(f"<16sI8s{_EVIDENCE_COUNT * _EVIDENCE_BYTES}sQ")
 _RECORD = struct.Struct("<QQQ")  # An entry's offset, size and checksum.
 _OWNER = struct.Struct("<Q")  # Before each entry: its slot, plus one.
 _CRC = struct.Struct("<I")
@@ -59,7 +59,6 @@ class _Header(NamedTuple):
     # Every record's check covers it, so a new one disowns what was or is being written for the old.
     salt: bytes
     evidence: bytes
-    used_bytes: int = 0
     entry_count: int = 0
 
 
@@ -168,8 +167,9 @@ class FileStore(Store):
         """Where to write an entry, if there is room."""
         record = self._read_record(slot)
         if record is not None and record[1] == size:  # A repair takes no more room.
+            is_inside = record[0] + size <= self._data_start + self._used_bytes()
             owner = os.pread(self._fd, _OWNER.size, record[0] - _OWNER.size)
-            if owner == _OWNER.pack(slot + 1) or not any(owner):
+            if is_inside and owner == _OWNER.pack(slot + 1):
                 return record[0]
         needed = _OWNER.size + size + -size % _ALIGNMENT
         if shortage := self._shortage(needed):
@@ -182,21 +182,20 @@ class FileStore(Store):
             if header.salt != self._opened.salt:
                 self._stop("a process with a different dataset has taken the file over")
                 return None
-            # After a power failure, the header may be older than the entries.
-            used = max(header.used_bytes, os.fstat(self._fd).st_size - self._data_start)
+            used = self._used_bytes()
             if used + needed > self._max_bytes:
                 self._note(_FULL)
-                # One outsize sample says nothing of the rest. A kept cache may need repairs.
-                if used >= self._max_bytes // 2 and not self._lacks_entries(header):
+                if used >= self._max_bytes // 2:  # One outsize sample says nothing of the rest.
                     self._note(_CLOSED)
                 return None
-            count = header.entry_count + (record is None)
-            self._write_header(header._replace(used_bytes=used + needed, entry_count=count))
+            os.ftruncate(self._fd, self._data_start + used + needed)
+            count = min(header.entry_count + (record is None), self.slot_count)
+            self._write_header(header._replace(entry_count=count))
         return self._data_start + used + _OWNER.size
 
-    def _lacks_entries(self, header: _Header) -> bool:
-        """Whether the file ends before the room that was claimed in it does."""
-        return os.fstat(self._fd).st_size + _ALIGNMENT <= self._data_start + header.used_bytes
+    def _used_bytes(self) -> int:
+        """Room is claimed by making the file longer, so what is cut off can be claimed again."""
+        return max(os.fstat(self._fd).st_size - self._data_start, 0)
 
     def _shortage(self, size: int) -> str | None:
         """The rest of the job needs some room too, such as for its checkpoints."""
@@ -292,4 +291,4 @@ class FileStore(Store):
 
     def counts(self) -> Counts:
         header = self._read_header() or self._read_header() or _Header(b"", b"")  # Or it was torn.
-        return Counts(*self._shared.counts()[:2], header.entry_count, header.used_bytes)
+        return Counts(*self._shared.counts()[:2], header.entry_count, self._used_bytes())

@@ -38,6 +38,12 @@ def _varies_by_process(value: Any) -> bool:
     return type(value) in (set, frozenset) or rng.is_generator(value)
 
 
+def _is_special_if_vouched(value: Any) -> bool:
+    """After an edit to its class, a dataset must find its old file, to start that afresh."""
+    cls = type(value)
+    return _varies_by_process(value) or (hasattr(cls, "__getitem__") and object_graph.is_own(cls))
+
+
 def _describe(value: Any, is_vouched: bool, depth: int) -> Any:
     """A digest, unless the value has parts that need other treatment."""
     cls = type(value)
@@ -48,9 +54,8 @@ def _describe(value: Any, is_vouched: bool, depth: int) -> Any:
         return sorted(repr(v if is_plain else _describe(v, is_vouched, depth - 1)) for v in value)
     held = object_graph.reachable(value, "", most=2000, most_items=_MOST_ITEMS)
     is_long = cls in (list, tuple, dict) and len(value) > _MOST_ITEMS
-    is_dataset = hasattr(cls, "__getitem__") and object_graph.is_own(cls)
-    takes_apart = any(_varies_by_process(part) for _, part in held) and not is_long
-    if depth <= 0 or not (takes_apart or (is_vouched and (is_dataset or depth == _MOST_DEPTH))):
+    special = _is_special_if_vouched if is_vouched else _varies_by_process
+    if depth <= 0 or is_long or not any(special(part) for _, part in held):
         try:
             return digest(value)
         except Incomparable:
