@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import contextlib
+import ctypes
 import inspect
 import os
 import queue
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,35 +18,27 @@ from concurrent.futures import Future, wait
 from types import FrameType
 from typing import Any
 
-from . import batch_info
+from . import batch_info, event_loop
+from .thread_safety import SampleWatch, watching
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid, because a fork has no such thread.
-
-
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the process's life, because a dataset's client sessions belong to their loop."""
-    if (pid := os.getpid()) not in _loops:
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=_run, args=(loop,), name="shmloader-async", daemon=True).start()
-        if _loops.setdefault(pid, loop) is not loop:
-            loop.call_soon_threadsafe(loop.stop)
-    return _loops[pid]
-
-
-def _run(loop: asyncio.AbstractEventLoop) -> None:
-    with contextlib.closing(loop):
-        loop.run_forever()
-
+# At exit, the samples that are being loaded have this long to finish,
+_GRACE_S = 1.0
+# and this long to get out of torch once they have been interrupted.
+_MOST_UNWINDING_S = 5.0
 
 class Call:
     """One call of the dataset. One that was cancelled can be started again."""
 
-    __slots__ = ("argument", "function", "future", "info", "runs_in")
+    __slots__ = ("argument", "function", "future", "info", "runs_in", "watch")
 
     def __init__(
-        self, function: Callable[[Any], Any], argument: Any, info: batch_info.Fields
+        self,
+        function: Callable[[Any], Any],
+        argument: Any,
+        info: batch_info.Fields,
+        watch: SampleWatch | None,
     ) -> None:
-        self.function, self.argument, self.info = function, argument, info
+        self.function, self.argument, self.info, self.watch = function, argument, info, watch
         self.future: Future[Any]
         self.runs_in: Any = None  # The id of its thread, or its coroutine.
 
@@ -89,6 +82,7 @@ class Executor:
 
     def __init__(self, dataset: Any, is_async: bool, limit: int) -> None:
         self._is_async, self._limit = is_async, limit
+        self._has_awaited = is_async
         self._pid, self.is_closed = os.getpid(), False
         self._permits = _permits.setdefault((self._pid, id(dataset), limit), _Permits(limit))
         self._queue: queue.SimpleQueue[tuple[Call, Future[Any]] | None] = queue.SimpleQueue()
@@ -100,7 +94,7 @@ class Executor:
         future = call.future = Future()
         try:
             if self._is_async:
-                loop = _loop()
+                loop = event_loop.current()
                 task = asyncio.run_coroutine_threadsafe(self._in_task(call, future), loop)
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
@@ -127,6 +121,7 @@ class Executor:
             with self._permits.for_threads:
                 self._in_thread(*item)
             batch_info.in_context.set(None)
+            watching.set(None)
             del item
         self._queue.put(None)
 
@@ -139,11 +134,14 @@ class Executor:
         if self._may_run(future):
             call.runs_in = threading.get_ident()
             batch_info.in_context.set(call.info)
+            watching.set(call.watch)
             try:
                 result = call.function(call.argument)
                 if inspect.iscoroutine(result):  # A wrapper, such as ConcatDataset, passed it on.
-                    call.runs_in = result
-                    result = asyncio.run_coroutine_threadsafe(result, _loop()).result()
+                    call.runs_in, self._has_awaited = result, True
+                    result = asyncio.run_coroutine_threadsafe(result, event_loop.current()).result()
+                if call.watch and call.watch.is_watching:
+                    call.watch.after_sample()
                 future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
@@ -152,6 +150,7 @@ class Executor:
         async with self._permits.for_tasks:
             if self._may_run(future):
                 batch_info.in_context.set(call.info)
+                watching.set(call.watch)
                 try:
                     try:
                         call.runs_in = call.function(call.argument)
@@ -161,8 +160,10 @@ class Executor:
                 except BaseException as error:  # SystemExit too, which would end the loop.
                     future.set_exception(error)
 
-    def close(self) -> None:
+    def close(self, dataset: Any = None) -> None:
         """Calls that have started go on, and then their threads end."""
+        if self._has_awaited and dataset is not None and not self.is_closed:
+            event_loop.hold_until_done(dataset, self._tasks.copy())
         self.is_closed = True
         self._queue.put(None)
 
@@ -176,9 +177,23 @@ def wait_for_closed_executors(async_too: bool) -> None:
 
 
 @atexit.register
-def _finish_calls() -> None:
+def _end_calls() -> None:
     """Python would end a daemon thread wherever it is, which inside torch aborts the process."""
+    threads = []
     for executor in list(_executors):
         if executor._pid == os.getpid():
             executor.close()
-    wait_for_closed_executors(async_too=False)
+            threads += executor._threads
+    deadline = time.monotonic() + _GRACE_S
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    for thread in filter(threading.Thread.is_alive, threads):
+        ident, exception = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, exception)
+    # A thread that computes is in an operator, and will soon raise. One that waits does no harm.
+    deadline = time.monotonic() + _MOST_UNWINDING_S
+    while any(map(threading.Thread.is_alive, threads)) and time.monotonic() < deadline:
+        cpu_s = time.process_time()
+        time.sleep(0.1)
+        if time.process_time() - cpu_s < 0.005:
+            break

@@ -14,15 +14,17 @@ import torch
 from torch.utils.data import Subset
 
 from shmloader._base import fields
-from shmloader._datasets import NotRepeatable
+from shmloader._datasets import NotRepeatable, Unfinished, begin_read, begin_reads, threaded_parts
 from shmloader._transport import Failure, Job, Start, WorkerDiedError
 
 from . import batch_info
 from .concurrency import Call, CannotCall, Executor, wait_for_closed_executors
-from .samples import MapSamples, NothingLeft, Stopped, loads_in_bulk, read_subset
+from .samples import MapSamples, NothingLeft, Stopped, loads_in_bulk
+from .thread_safety import SampleWatch, UnsafeOnThreads
 
 # While it waits for a sample, a worker looks this often for new tasks and for a request to stop.
 _POLL_S = 0.005
+_NOT_THE_SAMPLES_FAULT = (CannotCall, NotRepeatable, UnsafeOnThreads)
 
 
 class ManagedSamples(MapSamples):
@@ -36,16 +38,18 @@ class ManagedSamples(MapSamples):
         while type(inner) is Subset:
             inner = inner.dataset
         self._read: Callable[[Any], Any]
+        # A cache's transform is left for `_result`, which runs on one thread and in order.
         if self._in_bulk:
-            self._read, method = job.dataset.__getitems__, inner.__getitems__
-        elif job.batched:
-            self._read, method = functools.partial(read_subset, job.dataset), inner.__getitem__
+            self._read, method = functools.partial(begin_reads, job.dataset), inner.__getitems__
         else:
-            self._read, method = job.dataset.__getitem__, inner.__getitem__
-        is_async = inspect.iscoroutinefunction(method)
+            read = begin_read if job.batched else _read_unbatched
+            self._read, method = functools.partial(read, job.dataset), inner.__getitem__
+        self._is_async = inspect.iscoroutinefunction(method)
         self._executor = (
-            Executor(job.dataset, is_async, start.concurrency) if start.concurrency else None
+            Executor(job.dataset, self._is_async, start.concurrency) if start.concurrency else None
         )
+        self._watch: SampleWatch | None = None
+        self._may_have_drawn = start.seed_key is not None  # This thread, since the watch began.
         self._ahead: deque[tuple[Any, list[Call]]] = deque()
         self._in_hand: list[Call] = []
         self._failed_at: list[Any] = []
@@ -61,7 +65,9 @@ class ManagedSamples(MapSamples):
         return [indices] if is_one_call else indices
 
     def _start_calls(self, info: batch_info.Fields, arguments: Iterable[Any]) -> list[Call]:
-        calls = [Call(self._read, argument, info) for argument in arguments]
+        if self._executor and self._watch is None:
+            self._watch = SampleWatch(threaded_parts(self._job.dataset), self._is_async)
+        calls = [Call(self._read, argument, info, self._watch) for argument in arguments]
         for call in calls if self._executor else ():
             self._executor.start(call)  # type: ignore[union-attr]
         return calls
@@ -73,6 +79,9 @@ class ManagedSamples(MapSamples):
         else:
             calls = self._start_calls(batch_info.current(), self._arguments(indices))
         self._in_hand = calls
+        if self._watch and self._watch.is_watching and self._may_have_drawn:
+            self._watch.ignore_draws_so_far()
+        self._may_have_drawn = True
         try:
             if not self._in_bulk:
                 return self._whole([self._attempt(call.argument, call)[0] for call in calls])
@@ -142,9 +151,7 @@ class ManagedSamples(MapSamples):
         return sample, True
 
     def _may_skip(self, error: Exception) -> bool:
-        return self._skips and not (
-            isinstance(error, (CannotCall, NotRepeatable)) or _is_lack_of_memory(error)
-        )
+        return self._skips and not (isinstance(error, _NOT_THE_SAMPLES_FAULT) or _is_lack_of_memory(error))
 
     def _leave_out(self, index: Any, error: Exception) -> None:
         self.bad.append((index, Failure.capture(error, f"at dataset index {fields.brief(index)}")))
@@ -156,6 +163,18 @@ class ManagedSamples(MapSamples):
         return samples if self._job.batched else samples[0]
 
     def _result(self, call: Call) -> Any:
+        result, watch = self._wait_for(call), self._watch
+        if watch and watch.is_watching:
+            watch.judge()
+        if watch and watch.hazard:
+            raise UnsafeOnThreads(watch.hazard)
+        if type(result) is Unfinished:
+            result = result.finish()
+            if watch and watch.is_watching:
+                watch.ignore_draws_so_far()
+        return result
+
+    def _wait_for(self, call: Call) -> Any:
         if self._stop_flag[0]:
             raise Stopped
         if self._executor is None:
@@ -196,9 +215,11 @@ class ManagedSamples(MapSamples):
 
     def close(self, wait: bool) -> None:
         self._is_closed = True
+        if self._watch:
+            self._watch.close()
         if self._executor is not None:
             self.cancel()
-            self._executor.close()
+            self._executor.close(self._job.dataset)
             futures.wait(
                 [call.future for call in self._all_calls() if wait and call.future.running()]
             )
@@ -220,6 +241,11 @@ class ManagedSamples(MapSamples):
         if self._failed_at:
             return f"While loading dataset index {fields.brief(self._failed_at[0])}."
         return super().place_of_error(indices)
+
+
+def _read_unbatched(dataset: Any, index: Any) -> Any:
+    """Only here does a Subset take an index that is a list for a batch."""
+    return dataset[index] if isinstance(index, list) else begin_read(dataset, index)
 
 
 def _is_lack_of_memory(error: Exception) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import os
+import random
 import signal
 import threading
 import time
@@ -14,9 +15,9 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
-from shmloader import DataLoader, StatefulDataLoader, get_batch_info
+from shmloader import CachedDataset, DataLoader, StatefulDataLoader, get_batch_info
 from support.compare import assert_same, seed_everything
-from support.datasets import Computed, ComputedInBulk, Later, identity
+from support.datasets import Computed, ComputedInBulk, Later, draws, identity
 from support.processes import eventually, run, script, started
 
 KINDS = {
@@ -375,3 +376,124 @@ def test_with_no_thread_to_be_had_the_batches_fail_and_no_sample_counts_as_bad()
             seen.append(None)
     assert seen == [None, None, *range(6, 40, 2)]
     assert not loader.stats().bad_samples
+
+
+@pytest.mark.parametrize("work", ["time.sleep(60)", "while True: torch.ones(600, 600).cos().sum()"])
+def test_exit_does_not_wait_for_samples_that_nobody_wants(tmp_path, work):
+    source = f"""
+        def load(index):
+            if index:
+                {work}
+        next(iter(DataLoader(Computed(99, load), None, fetch_concurrency=4)))
+    """
+    assert run(script(tmp_path, source), timeout=45).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("ending", "out"),
+    [
+        ("del dataset; eventually(lambda: ended)", "closed\n"),
+        ("time.sleep(1)", "refused\n"),
+        pytest.param(
+            "dataset.itself = dataset; time.sleep(1); del dataset; "
+            "list(DataLoader(Later(1, lambda _: gc.collect()), fetch_concurrency=1))",
+            "refused\n",
+            marks=pytest.mark.patches,
+        ),
+    ],
+    ids=["dropped", "at exit", "collected on the loop"],
+)
+def test_an_async_datasets_finalizer_may_wait_for_its_loop(tmp_path, ending, out):
+    source = f"""
+        class Closes(Later):
+            async def __getitem__(self, index):
+                self.loop = asyncio.get_running_loop()
+                return await asyncio.sleep(0.2 * bool(index), index)
+            def __del__(self, asyncio=asyncio, write=os.write):
+                try:
+                    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self.loop).result()
+                    write(1, b"closed\\n"), ended.append(1)
+                except RuntimeError:
+                    write(1, b"refused\\n")
+        dataset, ended = Closes(9, None), []
+        gc.disable()
+        next(iter(DataLoader(dataset, fetch_concurrency=4)))
+        {ending}
+    """
+    assert run(script(tmp_path, source), timeout=45).stdout == out
+
+
+def paired(seed, draw):
+    def load(index):
+        seed(index)
+        image = draw()
+        time.sleep(0.002)
+        seed(index)
+        return image, draw()
+
+    return load
+
+
+class RemembersItsCrop:
+    def __call__(self, index):
+        self.corner = random.random(), random.random()
+        image = self.corner
+        time.sleep(0.002)
+        return image, self.corner
+
+
+UNSAFE = {
+    "random.seed": paired(lambda n: random.seed(n), random.random),
+    "numpy.random.seed": paired(lambda n: np.random.seed(n), np.random.rand),
+    "torch.manual_seed": paired(lambda n: torch.manual_seed(n), lambda: torch.rand(1)),
+    "torch.set_rng_state": lambda _: torch.set_rng_state(torch.get_rng_state()) or 0,
+    "RemembersItsCrop.corner": RemembersItsCrop(),
+}
+
+
+@both_ways
+@pytest.mark.patches
+@pytest.mark.parametrize("cause", UNSAFE)
+def test_what_is_seen_to_be_unsafe_gives_no_batch_and_the_cure_works(cause, workers):
+    options = {"num_workers": workers, "fetch_concurrency": 4, "max_bad_samples": 99}
+    originals = random.seed, np.random.seed, torch.manual_seed
+    with DataLoader(Computed(64, UNSAFE[cause]), 16, **options) as loader:
+        batches = iter(loader)
+        for _ in range(2):
+            with pytest.raises(ValueError, match=f"fetch_concurrency.*{cause}.*CachedDataset"):
+                next(batches)
+    assert (random.seed, np.random.seed, torch.manual_seed) == originals
+    seed_everything(0)
+    want = list(DataLoader(Computed(64, UNSAFE[cause]), 16, num_workers=workers))
+    seed_everything(0)
+    assert_same(list(DataLoader(CachedDataset(range(64), 0, UNSAFE[cause]), 16, **options)), want)
+
+
+@both_ways
+@pytest.mark.patches
+def test_plain_draws_counters_and_lazy_handles_are_safe(workers):
+    class Busy(Computed):
+        reads, session = 0, None
+
+        def __getitem__(self, index):
+            self.reads += 1
+            self.session = self.session or threading.local()
+            return draws(index)
+
+    loader = DataLoader(Busy(64, None), 4, num_workers=workers, fetch_concurrency=4)
+    assert torch.cat([batch[0] for batch in loader]).tolist() == list(range(64))
+
+
+@every_kind
+@both_ways
+def test_a_caches_transform_runs_on_one_thread_in_the_order_of_the_samples(kind, workers):
+    def load(dataset, **options):
+        seed_everything(0)
+        cached = Subset(CachedDataset(dataset, 1 << 20, draws), range(40))
+        loader = DataLoader(cached, 4, shuffle=True, num_workers=workers, **options)
+        return [*loader, *loader]
+
+    def late(index):
+        return time.sleep(0.001 * (index % 3)) or index
+
+    assert_same(load(kind(40, late), fetch_concurrency=8), load(Computed(40, late)))
