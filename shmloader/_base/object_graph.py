@@ -1,4 +1,4 @@
-"""Searches what a dataset or sampler holds, without running its code."""
+"""The one walker of all that a dataset or sampler holds. It runs none of their code."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import re
 import sys
 import types
@@ -30,20 +31,24 @@ def reachable(
     path: str,
     *,
     through_code: bool = False,
-    avoid: Any = None,
-    most: int = _MOST_OBJECTS,
-    most_items: int = _MOST_ITEMS,
+    avoid: Callable[[Any], bool] = lambda _: False,
+    is_closed: Callable[[str, Any], bool] = lambda _, __: False,
+    most: float = _MOST_OBJECTS,
+    most_items: int | None = _MOST_ITEMS,
     scalars: bool = False,
 ) -> Iterator[tuple[str, Any]]:
     """Yields objects with the expression that reaches them, the nearest first.
 
     `through_code` adds class attributes, and what functions use of their closures and modules.
+    What it should `avoid` is left out. What `is_closed` is yielded, but not looked into.
     """
-    seen = {id(root), id(avoid)}
+    seen = {id(root)}
     pending = deque([(path, root)])
     while pending:
         path, value = pending.popleft()
         yield path, value
+        if is_closed(path, value):
+            continue
         for step, child in (
             *_children(value, most_items),
             *(_in_code(value) if through_code else ()),
@@ -51,7 +56,7 @@ def reachable(
             if type(child) in SCALARS:
                 if scalars:
                     yield path + step, child
-            elif id(child) not in seen and len(seen) < most:
+            elif id(child) not in seen and len(seen) < most and not avoid(child):
                 seen.add(id(child))
                 pending.append((path + step, child))
 
@@ -66,20 +71,18 @@ def find_all(
 
     `barren` remembers the large containers that held none, which a later search then passes over.
     """
-    found, large, known = {}, set(), barren or set()
-    seen, pending = {id(root)}, deque([("", root)])
-    while pending:
-        path, value = pending.popleft()
-        if is_wanted(value):
-            found[path] = value
-        if type(value) in (dict, *_SEQUENCES) and len(value) > _LARGE:
-            large.add(key := (path, id(value), len(value)))
-            if key in known or _is_plain_data([value]):
-                continue
-        for step, child in _children(value, None):
-            if type(child) not in SCALARS and id(child) not in seen and not avoid(child):
-                seen.add(id(child))
-                pending.append((path + step, child))
+    large = set()
+
+    def is_plain_data(path: str, value: Any) -> bool:
+        if type(value) not in (dict, *_SEQUENCES) or len(value) <= _LARGE:
+            return False
+        large.add(key := (path, id(value), len(value)))
+        return key in (barren or ()) or _is_plain_data([value])
+
+    parts = reachable(
+        root, "", avoid=avoid, is_closed=is_plain_data, most=math.inf, most_items=None
+    )
+    found = {path: part for path, part in parts if is_wanted(part)}
     if barren is not None:
         barren.clear()
         holders = {at[: step.start()] for at in found for step in re.finditer(r"\[", at)}
@@ -180,8 +183,7 @@ def _in_code(value: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f".{name}", v) for name, v in list(vars(cls).items()) if name not in own)
     elif is_users(value):
         yield from ((f"'s default {at}", each) for at, each in enumerate(value.__defaults__ or ()))
-        code, module = value.__code__, value.__globals__
-        yield from ((f"'s {name}", module[name]) for name in names_in(code) if name in module)
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+        yield from ((f"'s {name}", each) for name, each in globals_of(value).items())
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # An empty cell.
                 yield f"'s {name}", cell.cell_contents

@@ -288,12 +288,6 @@ def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().as_subclass(torch.Tensor)
 
 
-def writes_to(tensor: torch.Tensor) -> int:
-    """How often this process has changed it in place. Inference tensors keep no count."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return 0 if tensor.is_inference() else tensor._version
-
-
 def tensors_in(arguments: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 

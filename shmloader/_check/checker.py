@@ -84,14 +84,14 @@ def _looked_for(loader: DataLoader[Any]) -> Iterator[str]:
     if loader.collate_fn in (default_collate, numpy_collate):
         yield "a batch that differs from its samples"
     if any(isinstance(sampler, DistributedSampler) for sampler in sampler_chain(loader)):
-        yield "a sign that the sampler's epoch is never set (it is surest after two epochs)"
+        yield "a sampler whose epoch is never set (this shows only after two epochs)"
     if not loader.num_workers:
         return
     yield "workers that repeat each other's samples or random numbers"
     yield "a cache, counter or large list in each worker, or a handle from before the fork"
     yield "far more computing threads than cores"
     if loader.persistent_workers:
-        yield "a change to the dataset that persistent workers miss (it is surest after an epoch)"
+        yield "a change to the dataset that persistent workers miss (this shows only once they run)"
 
 
 class _Run:

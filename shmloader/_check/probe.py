@@ -116,7 +116,7 @@ class Probe:
         }
         evidence = Evidence(self._worker, [copy_leaves(row) for row in rows], devices)
         evidence.streams, evidence.may_shard = self._streams(), self._may_shard
-        evidence.effects = self._watch.after_batch() if self._watch else None
+        evidence.effects = self._watch.after_batch(len(rows)) if self._watch else None
         changed = self._changed_since_last()
         batch = self._collate_fn(samples)
         if rows:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +12,10 @@ from shmloader._base import machine
 from shmloader._fetch import dataset_state
 from shmloader._loader import options, resources, sampler_chain
 
-from . import own_code
 from .findings import Finding
+from .own_parts import settings_of
 from .worker_effects import Effects, open_handles
 
-# These call a sampler's set_epoch themselves.
-_TRAINERS = ("lightning", "pytorch_lightning", "accelerate", "ignite", "composer", "mmengine")
 _FAR_ABOVE = 4
 
 
@@ -27,16 +24,17 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
     dataset, workers = loader.dataset, int(loader.num_workers)
     context = loader.multiprocessing_context or torch.multiprocessing
     is_forked = workers and context.get_start_method() == "fork"
-    for path, handle in open_handles(own_code.OwnCode(dataset)).items() if is_forked else ():
+    for path, handle in open_handles(dataset).items() if is_forked else ():
         if not effects or any(each.handles.get(path) == id(handle) for each in effects):
             yield Finding(
                 "unsafe_handle",
                 f"{path} is an open {type(handle).__name__} from before the workers were "
                 "forked. They all share it, and can get each other's data, corrupt it or hang.",
-                "Open it in each worker: in worker_init_fn, or when __getitem__ first needs it.",
+                "Open it in each worker: in worker_init_fn, or when __getitem__ first needs it. "
+                "If only __init__ uses it, close it there.",
             )
     if workers and options.asked_to_persist(loader):
-        yield from _unseen_changes(loader, {path for each in effects for path in each.filled})
+        yield from _unseen_changes(loader, effects)
     # There, a count is the place in the epoch.
     has_place = isinstance(dataset, IterableDataset) or dataset_state.is_stateful(dataset)
     for path, kind in (pair for each in effects for pair in each.filled.items()):
@@ -59,10 +57,10 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
     threads, cores = max((each.threads for each in effects), default=1), machine.cores()
     samples_wait = threads == 1 and sum(each.samples_wait for each in effects) > len(effects) / 2
     if effects and workers * threads >= _FAR_ABOVE * max(cores, 1) and not samples_wait:
+        each_has = f"with {threads} computing threads each " if threads > 1 else ""
         yield Finding(
             "too_many_threads",
-            f"{workers} workers with {threads} computing thread{'s' * (threads > 1)} each compete "
-            f"for {cores:g} cores.",
+            f"{workers} workers {each_has}compete for {cores:g} cores.",
             'Lower num_workers, or pass "auto".'
             if threads == 1
             else "Give each worker one thread: set OMP_NUM_THREADS=1, and call "
@@ -71,37 +69,33 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
 
 
 def between_epochs(loader: DataLoader[Any]) -> Iterator[Finding]:
-    for sampler in sampler_chain(loader):
+    meter = resources.resources_of(loader).meter
+    epochs_run = meter.complete_before + bool(meter.first)
+    for sampler in sampler_chain(loader) if epochs_run > 1 else ():
         if isinstance(sampler, DistributedSampler) and sampler.shuffle and not sampler.epoch:
-            meter = resources.resources_of(loader).meter
-            yield from _never_set(meter.complete_before + bool(meter.first))
+            yield Finding(
+                "fixed_order",
+                f"The DistributedSampler's epoch is still 0 in epoch number {epochs_run}, so every "
+                "epoch has the same order.",
+                "Call sampler.set_epoch(epoch) before each epoch.",
+            )
 
 
-def _unseen_changes(loader: DataLoader[Any], filled: set[str]) -> Iterator[Finding]:
-    """Workers fill the caches in `filled` for themselves, so they need not see yours."""
-    dataset, code = loader.dataset, own_code.OwnCode(loader.dataset)
+def _unseen_changes(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Finding]:
+    """It passes over what new workers change for themselves, as `effects` shows."""
     cure = (
         "Use prefetch_next_epoch=True in place of persistent_workers, which restarts the workers "
         "after a change. Or keep the value in a multiprocessing.Value."
     )
-    if isinstance(dataset, IterableDataset):
+    if isinstance(loader.dataset, IterableDataset):
         cure = "Turn persistent_workers off, or keep the value in a multiprocessing.Value."
-    for path, part in code.parts.items():
-        method = None if "'s " in path else getattr(type(part), "set_epoch", None)
-        for name in own_code.attributes_set_by(method, part):
-            cause = f"set_epoch() changes {path}.{name}, which persistent workers never see."
-            yield Finding("stale_attribute", cause, cure)
-
-
-def _never_set(epochs_run: int) -> Iterator[Finding]:
-    if epochs_run > 1:
-        evidence = f"is still 0 in epoch number {epochs_run}"
-    elif not (sys.modules.keys() & _TRAINERS or own_code.program_mentions("set_epoch")):
-        evidence = "is set nowhere in your program"
-    else:
+    ours = settings_of(loader.dataset)
+    ask = getattr(loader._iterator, "_ask_a_worker", None)
+    theirs = ask(settings_of) if ask and effects else None
+    if theirs is None:
         return
-    yield Finding(
-        "fixed_order",
-        f"The DistributedSampler's epoch {evidence}, so every epoch has the same order.",
-        "Call sampler.set_epoch(epoch) before each epoch.",
-    )
+    for path, value in ours.items():
+        is_left_alone = all(each.settings.get(path) == value for each in effects)
+        if is_left_alone and theirs.get(path) != value:
+            cause = f"{path} has changed since the persistent workers started. They never see that."
+            yield Finding("stale_attribute", cause, cure)

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmloader._base import machine
+from shmloader._base import machine, object_graph
 
-from .own_code import OwnCode, is_own
+from .own_parts import all_parts, own_parts, settings_of
 
 _WATCHED_BATCHES = 6
 _MOST_ITEMS_READ = 10_000
@@ -42,16 +42,17 @@ _HANDLES = {
 }
 
 
-def open_handles(code: OwnCode) -> dict[str, Any]:
+def open_handles(dataset: Any) -> dict[str, Any]:
     """A library that opens one for itself is trusted with it, unless it is a socket."""
-
-    def is_open_handle(path: str, part: Any) -> bool:
-        if issubclass(type(part), socket.socket):
-            return bool(part.fileno() >= 0)
-        package = _handle_package(type(part))
-        return bool(package) and code.uses(path) and _is_unsafe(package, part)
-
-    return {path: part for path, part in code.parts.items() if is_open_handle(path, part)}
+    found = {
+        path: part
+        for path, part in all_parts(dataset).items()
+        if issubclass(type(part), socket.socket) and part.fileno() >= 0
+    }
+    for path, part in own_parts(dataset).items():
+        if (package := _handle_package(type(part))) and _is_unsafe(package, part):
+            found[path] = part
+    return found
 
 
 def _handle_package(kind: type) -> str:
@@ -80,61 +81,62 @@ class Effects:
     filled: dict[str, str]  # From the path of what keeps growing to "cache" or "counter".
     handles: dict[str, int]  # The id of each.
     threads: int
+    settings: dict[str, str]
     samples_wait: bool = False  # For storage, rather than for a core.
 
 
 class EffectWatch:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._amounts = [_amounts(OwnCode(dataset), dataset)]
-        self._effects = Effects({}, {}, 1)
+        self._amounts = [_amounts(own_parts(dataset), dataset)]
+        self._sample_count = 0
+        self._effects = Effects({}, {}, 1, {})
         self._clocks = _clocks()
 
-    def after_batch(self) -> Effects:
-        is_first = len(self._amounts) == 1
-        seconds, cpu_s, queued_s = map(operator.sub, _clocks(), self._clocks)
+    def after_batch(self, sample_count: int) -> Effects:
+        effects, dataset = self._effects, self._dataset
+        self._sample_count += sample_count
+        if len(self._amounts) == 1:  # Later, it also waits for tasks.
+            seconds, cpu_s, queued_s = map(operator.sub, _clocks(), self._clocks)
+            effects.samples_wait = seconds - cpu_s - queued_s > max(cpu_s, 0.002)
         if len(self._amounts) <= _WATCHED_BATCHES:
-            code = OwnCode(self._dataset)
-            self._amounts.append(_amounts(code, self._dataset))
-            filled = {
-                path: "counter" if _is_number(code.parts[path]) else "cache"
+            self._amounts.append(_amounts(parts := own_parts(dataset), dataset))
+            effects.filled = {
+                path: "counter" if _is_number(parts[path]) else "cache"
                 for path in self._amounts[-1]
-                if _keeps_growing([each.get(path, 0) for each in self._amounts])
+                if self._keeps_growing(path, parts[path])
             }
-            handles = {path: id(handle) for path, handle in open_handles(code).items()}
-            self._effects = Effects(filled, handles, 1)
-        self._effects.threads = _computing_threads()
-        if is_first:  # Later, it also waits for tasks.
-            self._samples_wait = seconds - cpu_s - queued_s > max(cpu_s, 0.002)
-        self._effects.samples_wait = self._samples_wait
-        return self._effects
+            effects.handles = {path: id(handle) for path, handle in open_handles(dataset).items()}
+            effects.settings = settings_of(dataset)
+        effects.threads = _computing_threads()
+        return effects
+
+    def _keeps_growing(self, path: str, part: Any) -> bool:
+        """What is set up on first use grows once. A number that outruns the samples is no count."""
+        amounts = [each.get(path, 0) for each in self._amounts]
+        if _is_number(part) and amounts[-1] - amounts[0] > self._sample_count:
+            return False
+        steps = [after - before for before, after in itertools.pairwise(amounts)]
+        return min(steps) >= 0 and sum(step > 0 for step in steps) >= 2
 
 
 def _clocks() -> tuple[float, ...]:
     return time.perf_counter(), *machine.cpu_times()
 
 
-def _keeps_growing(amounts: list[float]) -> bool:
-    """What is set up once, on first use, grows only once."""
-    steps = [after - before for before, after in itertools.pairwise(amounts)]
-    return min(steps) >= 0 and sum(step > 0 for step in steps) >= 2
-
-
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    return type(value) is int
 
 
-def _amounts(code: OwnCode, dataset: Any) -> dict[str, float]:
+def _amounts(parts: dict[str, Any], dataset: Any) -> dict[str, float]:
     """How much each cache or counter holds."""
     amounts: dict[str, float] = {}
-    for path, part in code.parts.items():
+    for path, part in parts.items():
         with contextlib.suppress(Exception):  # A dataset with no length, or a sparse tensor.
-            if type(part) is _CACHED_FUNCTION and is_own(part.__wrapped__):
+            if type(part) is _CACHED_FUNCTION and object_graph.is_own(part.__wrapped__):
                 held = part.cache_info().currsize
                 amounts[path] = held if path.endswith("__getitem__") or held > 32 else 0
-            elif not code.uses(path):
-                continue
-            elif _is_number(part) and code.increments(path):
+            elif _is_number(part):
                 amounts[path] = part
             elif issubclass(type(part), (dict, list, set, deque)):
                 amounts[path] = _count_data(part.values() if isinstance(part, dict) else part)
@@ -143,7 +145,7 @@ def _amounts(code: OwnCode, dataset: Any) -> dict[str, float]:
                     part.flags.owndata if type(part) is np.ndarray else not part.is_shared()
                 )
                 rows = part.reshape(len(part), -1)[:, :: max(part[0].reshape(-1).shape[0] // 8, 1)]
-                amounts[path] = int((rows != 0).sum()) * is_private
+                amounts[path] = int((rows != 0).sum()) if is_private else 0
     return amounts
 
 

@@ -26,6 +26,7 @@ _GRACE_S = 1.0
 # and this long to get out of torch once they have been interrupted.
 _MOST_UNWINDING_S = 5.0
 
+
 class Call:
     """One call of the dataset. One that was cancelled can be started again."""
 

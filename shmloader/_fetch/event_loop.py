@@ -12,7 +12,6 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -33,7 +32,7 @@ class _Loop(asyncio.SelectorEventLoop):
     def note_collection(self, phase: str, _: Any) -> None:
         self._is_collecting = phase == "start" and threading.get_ident() == self.thread.ident
 
-    def call_soon_threadsafe(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
         """The garbage collector runs on any thread, and then a finalizer's wait would never end."""
         if self._is_collecting and threading.get_ident() == self.thread.ident:
             name = getattr(callback, "__qualname__", "")
@@ -42,7 +41,7 @@ class _Loop(asyncio.SelectorEventLoop):
                     "This finalizer runs on the event loop's own thread, and cannot wait for the "
                     "loop. Close the dataset before you drop it, or use loop.create_task."
                 )
-        return super().call_soon_threadsafe(callback, *args, **kwargs)
+        return super().call_soon_threadsafe(callback, *args, context=context)
 
 
 _loops: dict[int, _Loop] = {}  # By pid, because a fork has no such thread.
@@ -61,13 +60,13 @@ def current() -> asyncio.AbstractEventLoop:
 def hold_until_done(dataset: Any, tasks: set[futures.Future[None]]) -> None:
     """Keeps the loop from dropping the last reference to the dataset."""
 
-    def hold(_: Any) -> None:
+    def hold(_: Any, loop: _Loop) -> None:
         futures.wait(tasks)
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), loop).result()
 
     if (loop := _loops.get(os.getpid())) and not loop.is_closed():
-        thread = threading.Thread(target=hold, args=[dataset], name="shmloader-hold", daemon=True)
+        thread = threading.Thread(target=hold, args=(dataset, loop), name="shmloader-hold", daemon=True)
         with contextlib.suppress(RuntimeError):  # No thread can start.
             thread.start()
 

@@ -151,7 +151,9 @@ class ManagedSamples(MapSamples):
         return sample, True
 
     def _may_skip(self, error: Exception) -> bool:
-        return self._skips and not (isinstance(error, _NOT_THE_SAMPLES_FAULT) or _is_lack_of_memory(error))
+        return self._skips and not (
+            isinstance(error, _NOT_THE_SAMPLES_FAULT) or _is_lack_of_memory(error)
+        )
 
     def _leave_out(self, index: Any, error: Exception) -> None:
         self.bad.append((index, Failure.capture(error, f"at dataset index {fields.brief(index)}")))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
+from shmloader._base import native
 from shmloader._stats import Meter
 from shmloader._transport import CANCEL, END, PAUSE, RESUME, Answer, Task, codec
 
@@ -15,12 +18,14 @@ from .head_start import HeadStart
 from .ledger import Ledger
 from .next_epoch import NextEpoch
 from .pool_interface import Pool, Settings
+from .receiver import POLL_S
 from .schedule import NO_WORKER, Schedule
 from .stages import run_stages
 from .supervisor import Supervisor
 from .tuner import Tuner
 
 _COPIES_AHEAD = 2
+_ASKING_S = 10.0
 
 
 class Dispatcher:
@@ -180,6 +185,20 @@ class Dispatcher:
         ledger.is_torn = True
         if ready >= 0:
             ledger.file(ledger.answers.take(ready))
+
+    def ask(self, function: Callable[[Any], Any]) -> Any:
+        """What it gives for the first worker's copy of the dataset. None if that takes too long."""
+        ledger, deadline = self.ledger, perf_counter() + _ASKING_S
+        ledger.question = task = Task(next(self._ids), -1, 0, codec.dumps(function))
+        ledger.is_torn = True
+        self._pool.inspect(task)
+        while task.answer is None:
+            if (ready := ledger.answers.poll(POLL_S)) >= 0:
+                ledger.file(ledger.answers.take(ready))
+            elif ready == native.HUNG_UP or perf_counter() > deadline:
+                break
+        ledger.is_torn, ledger.question = False, None
+        return task.answer and run_stages(task.answer, None).value
 
     def close(self) -> None:
         """Comes after asking the pool to stop, which is what wakes the background receiver."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from shmloader._transport import Answer
+from shmloader._transport import Answer, Task
 
 from .pool_interface import Pool
 from .receiver import AnswerSource, BackgroundReceiver
@@ -20,6 +20,7 @@ class Ledger:
         self.schedule = Schedule(0, 0, in_order=True, balanced=False)
         self.ahead: Schedule | None = None  # Of the next epoch, while workers are on that.
         self._unwanted: dict[int, int] = {}  # The worker of each dropped task that has no answer.
+        self.question: Task | None = None  # One that is no part of an epoch.
         # True while all this is being changed. An exception, such as KeyboardInterrupt, then
         # leaves it true, and the pool is of no more use.
         self.is_torn = False
@@ -39,7 +40,10 @@ class Ledger:
     def file(self, answer: Answer) -> None:
         if not (self.schedule.answer(answer) or (self.ahead and self.ahead.answer(answer))):
             self._unwanted.pop(answer.id, None)
-            discard(answer)
+            if self.question and self.question.id == answer.id:
+                self.question.answer = answer
+            else:
+                discard(answer)
 
     def take_arrived(self) -> None:
         while (ready := self.answers.poll(0)) >= 0:

@@ -37,6 +37,9 @@ class Pool(Protocol):
     def cancel(self, task: Task) -> bool:
         """Takes a task back, if it is the next that its worker would start."""
 
+    def inspect(self, task: Task) -> None:
+        """Its body is a function, which the worker calls on its dataset."""
+
     def tell_all(self, kind: int) -> None:
         """Sends CANCEL, PAUSE or RESUME."""
 

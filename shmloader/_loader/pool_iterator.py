@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from time import perf_counter
 from typing import Any
@@ -182,6 +183,17 @@ class PoolIterator(LoaderIterator):
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:
             dispatcher.supervisor.measure()
         self._life.end(StopIteration)
+
+    def _ask_a_worker(self, function: Callable[[Any], Any]) -> Any:
+        """For `check`. None unless the workers are running."""
+
+        def ask() -> Any:
+            dispatcher = self._life.dispatcher
+            return (
+                dispatcher.ask(function) if dispatcher and not dispatcher.ledger.is_torn else None
+            )
+
+        return self._life.exclusively(ask) if self._life.pid == os.getpid() else None
 
     # Other libraries use these three, as they would on stock's iterator.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ def setup_of(loader: DataLoader[Any], options: Options, workers: int) -> Setup:
     is_iterable = isinstance(loader.dataset, IterableDataset)
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     saves_dataset = all(map(dataset_state.is_stateful, (loader, loader.dataset)))
+    context = loader.multiprocessing_context or multiprocessing
     return Setup(
         workers=workers,
         batch_size=size if isinstance(size, int) else 1,
@@ -33,6 +35,7 @@ def setup_of(loader: DataLoader[Any], options: Options, workers: int) -> Setup:
         persists=bool(loader.persistent_workers),
         prefetches_next_epoch=bool(options.prefetch_next_epoch),
         in_order=bool(loader.in_order),
+        start_method=context.get_start_method() if workers else "",
     )
 
 

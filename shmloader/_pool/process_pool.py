@@ -21,6 +21,7 @@ from shmloader._base import cgroups, native, torch_private
 from shmloader._transport import (
     BEGIN,
     FETCH,
+    INSPECT,
     PROBE,
     REPLAY,
     Clocks,
@@ -116,6 +117,9 @@ class ProcessPool:
         task.ticket = worker.tickets if cancellable else -1
         worker.tickets += cancellable
         worker.port.send(FETCH, task.id, task.ticket, task.body)
+
+    def inspect(self, task: Task) -> None:
+        self.workers[task.worker].port.send(INSPECT, task.id, -1, task.body)
 
     def tell_all(self, kind: int) -> None:
         for worker in self.workers:

@@ -18,12 +18,14 @@ import torch
 from shmloader._base import fields, native, seeding, torch_private
 from shmloader._fetch import BatchRunner, Stopped, WorkerHost
 from shmloader._transport import (
+    BATCH,
     BEGIN,
     CANCEL,
     EMPTY,
     END,
     ERROR,
     FETCH,
+    INSPECT,
     PAUSE,
     PROBE,
     REPLAY,
@@ -184,6 +186,10 @@ class Worker:
         collate_s = 0.0
         if kind == EMPTY:  # It was cancelled.
             value = _NO_BATCH
+        elif kind == INSPECT:
+            kind, value = BATCH, _NO_BATCH
+            with contextlib.suppress(Exception):
+                value = codec.loads(body)(self._job.dataset), None, ()
         elif self._ended:
             kind, value = END, _NO_BATCH
         elif self._epoch_failure:

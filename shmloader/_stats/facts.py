@@ -11,14 +11,30 @@ class Setup:
     batch_size: int = 1
     prefetch_factor: int = 2
     fetch_concurrency: int = 0
-    is_ours: bool = True  # Otherwise `install()` serves it, and it has none of our options.
+    is_ours: bool = True  # Otherwise `install()` serves it, and it gets our options from that.
     is_automatic: bool = False
     is_iterable: bool = False
     may_load_ahead: bool = True  # Whether fetch_concurrency and prefetch_next_epoch are allowed.
     persists: bool = False
     prefetches_next_epoch: bool = False
     in_order: bool = True
-    has_cache: bool = False
+    start_method: str = "fork"
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Of all the CachedDatasets behind a loader. Hits and misses are this epoch's."""
+
+    hits: int
+    misses: int
+    samples: int
+    bytes: int
+    is_full: bool
+    has_directory: bool
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
 
 
 @dataclass(frozen=True)
@@ -27,7 +43,7 @@ class Facts:
 
     setup: Setup
     batches: int  # In a whole epoch, as far as that is known.
-    first_batch_s: float = 0.0  # From `iter()` to the first batch.
+    start_s: float = 0.0  # From `iter()` to the first batch, in the epochs to come.
 
     # In the loop's process.
     step_s: float = 0.0  # Outside `next()`.
@@ -48,10 +64,10 @@ class Facts:
     recent_s: tuple[float, ...] = ()  # The same for each recent batch.
 
     cores: float = 1.0
-    threads: int = 1  # torch's, in the loop's process.
+    local_ranks: int = 1
     batch_bytes: float = 0.0
-    dataset_bytes: float = 0.0  # If its samples are as large as they are in a batch.
     spare_bytes: float = 0.0
+    cache: CacheStats | None = None
 
     @property
     def work_s(self) -> float:
@@ -64,3 +80,16 @@ class Facts:
     @property
     def period_s(self) -> float:
         return self.step_s + self.wait_s
+
+    @property
+    def busy_s(self) -> float:
+        """The period of a loop whose batches are always ready."""
+        return max(self.period_s - self.starved_s, 1e-6)
+
+    @property
+    def epoch_wait_s(self) -> float:
+        return self.start_s + self.wait_s * (self.batches - 1)
+
+    @property
+    def epoch_s(self) -> float:
+        return self.start_s + self.period_s * (self.batches - 1)

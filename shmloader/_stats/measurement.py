@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from shmloader._base import machine
 from shmloader._transport import Clocks
 
@@ -40,7 +38,7 @@ def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -
     starved_s = min(starved_s, wait_s)
     return replace(
         facts,
-        first_batch_s=meter.first_at - meter.began_at,
+        start_s=_start_s(meter, first_work_s),
         step_s=period_s - wait_s,
         starved_s=starved_s,
         device_s=device_s,
@@ -56,8 +54,15 @@ def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -
         paces_s=tuple(sum(each[:3]) / (each.answers or count) for each in meter.times),
         recent_s=tuple(batch.work_s for batch in recent[-count:]),
         cores=machine.cores(),
-        threads=torch.get_num_threads(),
+        local_ranks=machine.local_ranks(),
         batch_bytes=meter.nbytes / count,
-        dataset_bytes=meter.nbytes / count * facts.batches * machine.world_size(),
         spare_bytes=machine.spare_memory(),
     )
+
+
+def _start_s(meter: Meter, first_work_s: float) -> float:
+    """A first epoch pays for starting workers that will persist, and has no head start."""
+    seconds = meter.first_at - meter.began_at
+    if meter.setup.persists and not meter.complete_before:
+        return 0.0 if meter.setup.prefetches_next_epoch else min(seconds, first_work_s)
+    return seconds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from dataclasses import dataclass, replace
@@ -10,10 +11,11 @@ from typing import Any, ClassVar
 
 from shmloader._base import fields
 
-from .facts import Facts
+from .facts import CacheStats, Facts
 from .measurement import measured_facts
-from .meter import BadSample, CacheStats, Meter
+from .meter import BadSample, Meter
 from .trace import BatchTimes, chrome_trace
+from .trials import Trials
 from .verdict import verdict
 
 
@@ -67,15 +69,19 @@ class Stats:
     """With `prefetch_next_epoch`: why none were."""
 
     # Each snapshot has its own. They are no fields, so that `asdict` and `repr` leave them out.
-    _facts: ClassVar[Facts | None] = None
-    _recent: ClassVar[tuple[BatchTimes, ...]] = ()
+    _facts: ClassVar[Facts]
+    _trials: ClassVar[Trials]
+    _recent: ClassVar[tuple[BatchTimes, ...]]
 
-    @property
+    @functools.cached_property
     def verdict(self) -> str:
-        """What limits the speed, the setting to change, and the gain to expect."""
-        if self._facts is None:
-            return "This snapshot lacks the counters for a verdict. Take a new one."
-        return verdict(self._facts)
+        """Where the time went, the setting to change, and the most that it could gain."""
+        text = verdict(self._facts, self._trials)
+        del vars(self)["_trials"]  # It holds the dataset.
+        return text
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, **vars(self)}
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the last 1,000 batches as Chrome trace JSON, which Perfetto opens."""
@@ -161,9 +167,8 @@ def take_snapshot(
         no_head_start=meter.no_head_start,
     )
     recent = tuple(map(BatchTimes._make, meter.recent.copy()))
-    setup = replace(meter.setup, has_cache=stats.cache is not None)
-    facts = Facts(setup, stats.batches)
+    facts = Facts(meter.setup, stats.batches, cache=stats.cache)
     if stats.batches > 1:
         facts = measured_facts(replace(facts, batches=max(stats.batches, length)), meter, recent)
-    vars(stats).update(_facts=facts, _recent=recent)
+    vars(stats).update(_facts=facts, _trials=Trials(dataset, meter.trials), _recent=recent)
     return stats

@@ -17,6 +17,8 @@ PROBE: Final = 3  # A Task's (body, crashes). Like FETCH, but one sample at a ti
 CANCEL: Final = 4  # The tasks before this are no longer wanted. Each still gets an answer.
 PAUSE: Final = 5  # Start no sample until the next message, which may be RESUME.
 RESUME: Final = 6
+# To any worker: a function to call on its dataset. The result comes as a batch does.
+INSPECT: Final = 11
 
 # From a worker. The first three carry (batch, dataset snapshot or None, bad samples).
 BATCH: Final = 7

@@ -120,15 +120,6 @@ def test_a_storage_can_be_moved():
     assert tensor.tolist() == array.tolist() == [0, 1, 2, 3]
 
 
-def test_writes_in_place_are_counted():
-    tensor = torch.ones(1)
-    before = torch_private.writes_to(tensor)
-    tensor[:].add_(1)
-    assert torch_private.writes_to(tensor) > before
-    with torch.inference_mode():
-        assert torch_private.writes_to(torch.ones(1)) == 0
-
-
 def test_tensors_are_found_in_arguments():
     tensor = torch.ones(1)
     assert torch_private.tensors_in(((1, [tensor]), {"out": tensor})) == [tensor, tensor]

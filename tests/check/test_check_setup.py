@@ -16,7 +16,6 @@ from torch.utils import data
 
 import shmloader
 from shmloader._base import machine
-from support.processes import run, script
 
 
 @pytest.fixture(params=[shmloader.DataLoader, data.DataLoader], ids=["ours", "stock"])
@@ -190,22 +189,10 @@ def test_a_closed_handle_is_harmless(cls):
     assert found(cls(dataset, 4, num_workers=2)) == {}
 
 
-class ReadsAtFirst(Plain):
-    def __init__(self):
-        self.database = sqlite3.connect(":memory:")
-        self.rows = self.database.execute("select 1").fetchall()
-
-    def touch(self, index):
-        return self.rows[0]
-
-
-def test_a_handle_that_workers_do_not_use_is_harmless(cls, monkeypatch):
-    dataset = ReadsAtFirst()
+def test_an_attribute_is_not_judged_by_its_name(cls):
+    dataset = Plain()
+    dataset.blocks = dataset.database = dataset.session = [1]
     assert found(cls(dataset, 4, num_workers=2)) == {}
-    monkeypatch.setitem(globals(), "rows", dataset.database)  # The name of an attribute.
-    del dataset.database
-    assert found(cls(dataset, 4, num_workers=2)) == {}
-    globals()["rows"].close()
 
 
 def test_a_class_whose_module_is_no_string(cls):
@@ -230,13 +217,6 @@ class SharesEpoch(Plain):
         self.epoch.value = epoch
 
 
-def test_set_epoch_does_not_reach_persistent_workers(cls):
-    options = {"num_workers": 1, "persistent_workers": True}
-    assert "changes dataset.epoch" in found(cls(HasEpoch(), 4, **options))["stale_attribute"]
-    assert found(cls(HasEpoch(), 4, num_workers=1)) == {}
-    assert found(cls(SharesEpoch(), 4, **options)) == {}
-
-
 class GetsEpochLater(Plain):
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -251,10 +231,17 @@ class AddsToSharedEpoch(Plain):
 
 
 @pytest.mark.parametrize("make", [HasEpoch, GetsEpochLater, SharesEpoch, AddsToSharedEpoch])
-def test_set_epoch_behind_a_subset(make):
+@pytest.mark.parametrize("options", [{}, {"fetch_concurrency": 2, "prefetch_next_epoch": True}])
+def test_set_epoch_does_not_reach_persistent_workers(make, options):
     dataset = data.Subset(make(), range(48))
-    kinds = list(found(shmloader.DataLoader(dataset, 4, num_workers=1, persistent_workers=True)))
-    assert kinds == ["stale_attribute"] * (make in (HasEpoch, GetsEpochLater))
+    options = {**options, "num_workers": 1, "persistent_workers": True}
+    with shmloader.DataLoader(dataset, 4, **options) as loader:
+        first = next(batches := iter(loader))
+        assert found(loader) == {}
+        dataset.dataset.set_epoch(1)
+        is_stale = make in (HasEpoch, GetsEpochLater)
+        assert list(found(loader)) == (["stale_attribute"] if is_stale else [])
+        assert torch.cat([first, *batches]).tolist() == list(range(48))
 
 
 def test_persistent_workers_need_not_see_the_callers_cache():
@@ -287,14 +274,6 @@ def test_a_sampler_whose_epoch_stays(shuffle, sets):
         sampler.set_epoch(epoch * sets)
         list(loader)
     assert list(found(loader)) == ["fixed_order"] * (shuffle and not sets)
-
-
-def test_a_program_that_never_sets_the_epoch(tmp_path):
-    source = """
-        sampler = torch.utils.data.DistributedSampler(range(8), 2, 0)
-        shmloader.check(torch.utils.data.DataLoader(range(8), sampler=sampler))
-    """
-    assert "is set nowhere in your program" in run(script(tmp_path, source)).stdout
 
 
 class Waits(Plain):
