@@ -207,9 +207,11 @@ def test_the_share_of_the_machine(tmp_path):
 def test_short_memory_stops_the_growth(monkeypatch):
     monkeypatch.setattr(machine, "spare_memory", lambda: -1)
     loader = DataLoader(Computed(10**5, lambda _: time.sleep(0.02) or 0), num_workers="auto")
-    for _ in loader:
-        if loader.stats().auto_workers == "1 worker: memory is short":
-            break
+    batches, counts = iter(loader), []
+    for _ in range(60):
+        next(batches), counts.append(loader.num_workers)
+    assert max(counts) <= 2
+    assert loader.stats().auto_workers == "1 worker: memory is short"
 
 
 def test_inside_another_loaders_worker_and_under_check():

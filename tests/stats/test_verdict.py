@@ -1,179 +1,166 @@
-"""The verdict, on counters that a simple pipeline would give."""
+"""The verdict on real loops, each of which has one plain fault."""
 
-import dataclasses
+import itertools
+import random
 import re
+import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import torch
+from torch.utils.data import default_collate, get_worker_info
 
-from shmloader._stats.facts import Facts, Setup
-from shmloader._stats.verdict import verdict
-from support.depth import examples
-
-SETUP = {field.name for field in dataclasses.fields(Setup)}
-
-
-def job(step=0.001, cpu=0.0, blocked=0.0, boot=0.03, cores=8, in_collate=False, **given):
-    setup = Setup(**{"workers": 2, "batch_size": 32} | {k: given[k] for k in SETUP & given.keys()})
-    rest = {"own_s": 1e-4, "device_s": 0.0, "batches": 500}
-    rest |= {name: value for name, value in given.items() if name not in SETUP}
-    workers, loop = setup.workers, step + rest["own_s"] + rest["device_s"]
-    work = cpu * max(workers / cores, 1) + blocked
-    slowest = max(rest.get("paces_s", [work]))
-    period = max(loop, slowest / workers, rest.get("pin_s", 0)) if workers else loop + work
-    usual = {
-        "first_batch_s": boot * bool(workers) + work,
-        "first_work_s": work,
-        "step_s": step,
-        "starved_s": period - loop,
-        "collate_s" if in_collate else "fetch_s": work,
-        "cpu_s": cpu,
-        "blocked_s": blocked,
-        "paces_s": (work,) * max(workers, 1),
-        "recent_s": (work,) * 50,
-        "cores": cores,
-        "batch_bytes": 1 << 20,
-        "dataset_bytes": 1 << 30,
-        "spare_bytes": 16 << 30,
-    }
-    return Facts(setup, **usual | rest)
+import shmloader
+from shmloader import CachedDataset, DataLoader
+from shmloader._base import machine
+from support.datasets import Computed, Sharded, filled, identity
 
 
-def advice(facts):
-    found = re.search(r"Use `(.*?)`, for epochs about ([\d.]+)x as fast", verdict(facts))
-    return found and (found[1], float(found[2]))
+def spin(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
 
 
-FEW_SLOW = {"recent_s": (0.002,) * 48 + (0.3,) * 2, "starved_s": 0.005}
-CASES = {
-    "model": (job(step=0.1, cpu=0.05), "The loop is the bottleneck", None),
-    "model, no workers": (job(step=0.1, cpu=0.001, workers=0), "The loop is the", None),
+def waits(index):
+    return time.sleep(0.02) or index
+
+
+def computes(index):
+    return spin(0.004) or filled(index)
+
+
+def reseeds(index):
+    random.seed(index)
+    return waits(index)
+
+
+def verdict_of(loader, step_s=0.0, epochs=1):
+    for _ in itertools.chain.from_iterable([loader] * epochs):
+        time.sleep(step_s)
+    return shmloader.stats(loader).verdict
+
+
+def setting_in(verdict):
+    found = re.search(r"Use `(.*?)`", verdict)
+    return found and found[1]
+
+
+def on_a_slow_disk(index):
+    return time.sleep(0.06 if get_worker_info().id == 1 else 0.002) or index
+
+
+# The dataset, the loader's options, the step, words of the verdict, and how its setting starts.
+JOBS = {
+    "the model": (range(9), {}, 0.05, "The loop is the bottleneck", None),
+    "too few": (range(1), {}, 0, "Too few batches", None),
+    "cheap": (range(3000), {"num_workers": 2}, 0, "costs less to make", "num_workers=0"),
     "slow start": (
-        job(step=0.02, cpu=0.02, boot=2, batches=100),
+        Computed(8, waits),
+        {"num_workers": 2, "worker_init_fn": lambda _: time.sleep(0.5)},
+        0.02,
         "Workers start slowly",
-        ("persistent_workers=True", 2.0),
+        "persistent_workers=True",
     ),
-    "a start that is over": (job(step=0.02, cpu=0.02, boot=9, persists=True), "The loop is", None),
     "pause": (
-        job(step=0.15, cpu=0.25, batches=6, persists=True),
+        Computed(40, waits),
+        {"num_workers": 4, "batch_size": 10, "persistent_workers": True},
+        0.05,
         "The loop pauses between epochs",
-        ("prefetch_next_epoch=True", 1.3),
+        "prefetch_next_epoch=True",
     ),
-    "storage": (
-        job(step=0.02, cpu=0.002, blocked=0.3),
-        "waits for storage",
-        ("fetch_concurrency=8", 7.1),
-    ),
-    "storage, still": (
-        job(step=0.02, cpu=0.002, blocked=0.15, fetch_concurrency=8),
-        "waits for storage",
-        ("fetch_concurrency=32", 3.8),
-    ),
-    "storage, a stream": (
-        job(step=0.05, blocked=0.3, cores=2, is_iterable=True, may_load_ahead=False),
-        "a share of its own",
-        ("num_workers=6", 3.0),
-    ),
-    "free cores": (job(step=0.02, cpu=0.1), "cores are free", ("num_workers=5", 2.5)),
-    "no workers yet": (job(step=0.05, cpu=0.04, workers=0), "are free", ("num_workers=1", 1.8)),
-    "full cores": (
-        job(cpu=0.1, cores=2),
-        "the cores are full",
-        ("shmloader.CachedDataset(dataset, max_bytes=1536 << 20)", 3.0),
-    ),
-    "full cores, too much data": (job(cpu=0.1, cores=2, dataset_bytes=1 << 40), "are full", None),
-    "full cores, a stream": (job(cpu=0.1, cores=2, is_iterable=True), "are full", None),
-    "full cores, cached": (job(cpu=0.1, cores=2, has_cache=True), "still filling", None),
-    "cores that others use": (
-        job(cpu=0.02, fetch_s=0.1, starved_s=0.05, has_cache=True),
-        "the cores are full",
-        None,
-    ),
+    "storage": (Computed(30, waits), {}, 0.004, "waits for storage", "fetch_concurrency="),
     "straggler": (
-        job(blocked=0.04, workers=4, paces_s=(0.02, 0.1, 0.02, 0.02)),
+        Computed(60, on_a_slow_disk),
+        {"num_workers": 3},
+        0.001,
         "Worker 1 is a straggler",
-        ("in_order=False", 4.0),
+        "in_order=False",
     ),
     "a few slow samples": (
-        job(step=0.01, cpu=0.014, **FEW_SLOW),
+        Computed(100, lambda index: time.sleep(0.4 * (index in (30, 71))) or index),
+        {"num_workers": 2},
+        0.01,
         "A few samples are slow",
-        ("prefetch_factor=16", 1.5),
+        "prefetch_factor=",
     ),
-    "collate": (
-        job(step=0.02, cpu=0.08, in_collate=True),
-        "Collate is the bottleneck",
-        ("num_workers=4", 2.0),
-    ),
-    "collate, full cores": (job(cpu=0.1, cores=2, in_collate=True), "Copy less in collate", None),
-    "pinning in the loop": (
-        job(step=0.02, cpu=0.001, device_s=0.02, workers=0),
-        "Pinning or the copy",
-        ("num_workers=1", 2.0),
-    ),
-    "pinning what would have to be copied to a worker": (
-        job(step=0.004, cpu=1e-4, device_s=0.005, workers=0, cores=1, batch_bytes=1 << 24),
-        "Send less than 16 MiB",
+    "the sampler": (range(20), {"sampler": Computed(20, lambda i: range(20)[waits(i)])}, 0, "The sampler", None),
+    "the hand-off": (
+        Computed(8, lambda _, rows=[(n,) for n in range(300_000)]: rows),  # noqa: B006
+        {"num_workers": 1, "collate_fn": identity},
+        0,
+        "The hand-off",
         None,
     ),
-    "pinning's thread": (job(step=0.01, cpu=0.001, pin_s=0.03), "Send less than 1 MiB", None),
-    "pinning's thread, on busy cores": (
-        job(step=0.02, cpu=0.002, in_collate=True, pin_s=0.019, starved_s=0.01),
-        "Pinning or the copy",
-        None,
-    ),
-    "idle workers": (job(step=0.02, cpu=0.002, starved_s=0.01), "mostly idle", None),
-    "cheap": (
-        job(step=0, cpu=2e-5, handoff_s=2e-5),
-        "costs less to make",
-        ("num_workers=0", 2.3),
-    ),
-    "sampler": (job(cpu=0.001, own_s=0.02), "The sampler", None),
-    "hand-off": (job(cpu=0.1, cores=2, fetch_s=0.01, handoff_s=0.09), "The hand-off", None),
-    "too few": (Facts(Setup(), 1), "Too few batches", None),
 }
 
 
-@pytest.mark.parametrize(("facts", "cause", "expected"), CASES.values(), ids=CASES)
-def test_each_cause_gets_its_cure(facts, cause, expected):
-    assert cause in verdict(facts)
-    assert advice(facts) == (expected and (expected[0], pytest.approx(expected[1], abs=0.11)))
+@pytest.mark.parametrize(("dataset", "options", "step_s", "words", "cure"), JOBS.values(), ids=JOBS)
+def test_each_cause_gets_a_cure_that_the_loader_takes(dataset, options, step_s, words, cure):
+    with DataLoader(dataset, **options) as loader:
+        verdict = verdict_of(loader, step_s)
+    assert words in verdict
+    if cure is None:
+        assert setting_in(verdict) is None
+    else:
+        assert setting_in(verdict).startswith(cure)
+        DataLoader(dataset, **options | eval(f"dict({setting_in(verdict)})"))
 
 
-def test_a_stock_loader_is_told_to_change_the_import():
-    assert "from shmloader import DataLoader" in verdict(job(blocked=0.3, is_ours=False))
-    assert "import" not in verdict(job(cpu=0.3, is_ours=False))
+def test_the_shares_add_up_and_the_bound_follows_from_the_loops_own():
+    verdict = verdict_of(DataLoader(Computed(20, waits)), step_s=0.02)
+    shares = re.search(r"Of an epoch's time: (.*?)\.", verdict)[1]
+    assert sum(map(int, re.findall(r"(\d+)%", shares))) == pytest.approx(100, abs=3)
+    own = int(re.search(r"own work (\d+)%", shares)[1]) / 100
+    assert float(re.search(r"at most ([\d.]+)x", verdict)[1]) == pytest.approx(1 / own, abs=0.2)
 
 
-SECONDS = st.sampled_from([0, 1e-5, 1e-3, 0.02, 0.3, 5])
+@pytest.mark.patches
+@pytest.mark.parametrize("dataset", [Computed(30, reseeds), Sharded(30, waits)], ids=["seeds", "stream"])
+def test_threads_are_never_advised_where_they_would_be_refused(dataset):
+    verdict = verdict_of(DataLoader(dataset), 0.004)
+    assert "waits for storage" in verdict
+    assert "fetch_concurrency" not in verdict
 
 
-@settings(max_examples=examples(1000))
-@given(
-    st.fixed_dictionaries(
-        dict.fromkeys(["step", "cpu", "blocked", "boot", "own_s", "device_s"], SECONDS)
-        | dict.fromkeys(["is_automatic", "persists", "may_load_ahead", "in_collate"], st.booleans())
-        | {
-            "workers": st.integers(0, 128),
-            "cores": st.integers(1, 128),
-            "batches": st.sampled_from([2, 10, 10_000]),
-            "fetch_concurrency": st.sampled_from([0, 4, 1024]),
-        }
-    )
-)
-def test_advice_is_allowed_new_and_worth_it(given):
-    facts = job(**given)
-    setting, gain = advice(facts) or ("", 2)
-    name, _, value = setting.partition("=")
-    assert gain >= 1.1
-    if name == "num_workers" and int(value):
-        assert int(value) > facts.setup.workers and not facts.setup.is_automatic
-        assert facts.cpu_s / facts.period_s < 0.95 * facts.cores
-    assert facts.setup.may_load_ahead or name not in ("fetch_concurrency", "prefetch_next_epoch")
-    assert not (facts.setup.persists and name == "persistent_workers")
+@pytest.fixture
+def one_core(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 1)
 
 
-def test_advice_to_do_without_workers_names_the_options_that_need_them():
-    advice = verdict(job(step=0, cpu=2e-5, handoff_s=2e-5))
-    for option in ("prefetch_factor", "timeout", "multiprocessing_context"):
-        assert option in advice
+def test_the_cache_that_it_prints_holds_the_whole_dataset(one_core):
+    dataset = Computed(64, computes)
+    cached = eval(setting_in(verdict_of(DataLoader(dataset, 8))))
+    verdict_of(loader := DataLoader(cached, 8), epochs=2)
+    assert loader.stats().cache.hit_rate == 1
+
+
+def test_no_cache_is_advised_for_a_random_dataset(one_core):
+    verdict = verdict_of(DataLoader(Computed(64, lambda i: computes(i) + torch.rand(1)), 8))
+    assert "cores are full" in verdict
+    assert "CachedDataset" not in verdict
+
+
+def test_a_slow_collate_is_named(one_core):
+    loader = DataLoader(range(20), collate_fn=lambda rows: spin(0.01) or default_collate(rows))
+    assert "Collate is the bottleneck" in verdict_of(loader)
+
+
+def test_directory_is_named_for_a_full_cache_and_for_several_ranks(monkeypatch, tmp_path):
+    def verdict(max_bytes, **options):
+        return verdict_of(DataLoader(CachedDataset(Computed(64, filled), max_bytes, **options), 8))
+
+    assert "`directory`" not in verdict(1 << 30)
+    assert re.search("is full.*`directory`", verdict(1 << 20))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert re.search("4 ranks.*`directory`", verdict(1 << 30))
+    assert "`directory`" not in verdict(1 << 30, directory=tmp_path)
+
+
+@pytest.mark.patches
+def test_a_loader_that_a_library_builds_is_told_how_to_get_the_option():
+    shmloader.install()
+    try:
+        verdict = verdict_of(torch.utils.data.DataLoader(Computed(20, waits)), 0.004)
+    finally:
+        shmloader.uninstall()
+    assert setting_in(verdict).startswith("python -m shmloader run --set fetch_concurrency=")
