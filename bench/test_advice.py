@@ -104,9 +104,7 @@ def run(job: Job, setting: str = "") -> tuple[float, str]:
     """The seconds of an epoch after the first, and the verdict on it."""
     dataset, options = job.dataset, job.options
     if setting.startswith("shmloader.CachedDataset"):
-        files, dataset = dataset, real_workloads.Files(dataset.paths, dataset.read, None)
-        code = f"{setting[:-1]}, transform=transform)"
-        dataset = eval(code, {"shmloader": shmloader, "dataset": dataset, **vars(files)})
+        dataset = eval(setting, {"shmloader": shmloader, "dataset": dataset})
     else:
         options = options | eval(f"dict({setting})")
     loader, times = OURS(dataset, **options), []

@@ -7,6 +7,7 @@ from .numpy_collation import numpy_collate
 from .runner import BatchRunner, runs_no_user_code
 from .samples import Stopped, loads_in_bulk
 from .streams import StreamStart
+from .thread_safety import try_on_threads
 
 __all__ = [
     "BatchRunner",
@@ -21,4 +22,5 @@ __all__ = [
     "loads_in_bulk",
     "numpy_collate",
     "runs_no_user_code",
+    "try_on_threads",
 ]

@@ -32,7 +32,7 @@ class _Loop(asyncio.SelectorEventLoop):
     def note_collection(self, phase: str, _: Any) -> None:
         self._is_collecting = phase == "start" and threading.get_ident() == self.thread.ident
 
-    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         """The garbage collector runs on any thread, and then a finalizer's wait would never end."""
         if self._is_collecting and threading.get_ident() == self.thread.ident:
             name = getattr(callback, "__qualname__", "")
@@ -66,7 +66,9 @@ def hold_until_done(dataset: Any, tasks: set[futures.Future[None]]) -> None:
             asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), loop).result()
 
     if (loop := _loops.get(os.getpid())) and not loop.is_closed():
-        thread = threading.Thread(target=hold, args=(dataset, loop), name="shmloader-hold", daemon=True)
+        thread = threading.Thread(
+            target=hold, args=(dataset, loop), name="shmloader-hold", daemon=True
+        )
         with contextlib.suppress(RuntimeError):  # No thread can start.
             thread.start()
 

@@ -11,6 +11,7 @@ import itertools
 import random
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -19,9 +20,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmloader._base import MAY_PATCH, object_graph, rng
+from shmloader._base import MAY_PATCH, in_a_child, object_graph, rng
+from shmloader._datasets import begin_read, threaded_parts
 
 _WATCHED_SAMPLES = 8
+_ENOUGH_S = 0.3
 _SEEDING = {
     random: ("seed", "setstate"),
     np.random: ("seed", "set_state"),
@@ -44,7 +47,7 @@ class UnsafeOnThreads(ValueError):
         )
 
 
-def declared_hazard(parts: list[Any]) -> str | None:
+def _declared_hazard(parts: list[Any]) -> str | None:
     """Takes the objects whose code would run on threads."""
     marker = getattr(sys.modules.get("monai.transforms"), "ThreadUnsafe", None)
     if marker is None:
@@ -54,6 +57,23 @@ def declared_hazard(parts: list[Any]) -> str | None:
             if type(value).__name__ != "Compose":  # It has the mark for its steps' sake.
                 return f"MONAI marks its {type(value).__name__} as unsafe on threads"
     return None
+
+
+def try_on_threads(dataset: Any) -> bool:
+    """Whether a few samples, which a forked child loads, show that it is unsafe."""
+
+    def is_unsafe() -> bool:
+        watch, began_at = SampleWatch(threaded_parts(dataset), is_async=False), time.monotonic()
+        watching.set(watch)
+        for index in range(min(len(dataset), _WATCHED_SAMPLES)):
+            if watch.hazard or (index > 2 and time.monotonic() - began_at > _ENOUGH_S):
+                break
+            begin_read(dataset, index)
+            watch.after_sample()
+            watch.judge()
+        return watch.hazard is not None
+
+    return bool(in_a_child(is_unsafe))
 
 
 class SampleWatch:
@@ -71,7 +91,7 @@ class SampleWatch:
         self._written: dict[tuple[int, str], list[Any]] = defaultdict(list)
         self._drawn: set[int] = set()
         self._judged = 0
-        self.hazard = None if is_async else declared_hazard(parts)
+        self.hazard = None if is_async else _declared_hazard(parts)
         self.is_watching = True
         self.ignore_draws_so_far()
         _seeding.start(self)

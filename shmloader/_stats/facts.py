@@ -30,7 +30,8 @@ class CacheStats:
     samples: int
     bytes: int
     is_full: bool
-    has_directory: bool
+    directory: str | None
+    """If each cache has one, the first's. Then `samples` and `bytes` are of all who share it."""
 
     @property
     def hit_rate(self) -> float:

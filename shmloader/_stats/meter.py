@@ -17,7 +17,7 @@ from shmloader._base import fields, machine
 from shmloader._datasets import stores_behind
 from shmloader._transport import Answer, Clocks
 
-from .facts import Setup
+from .facts import CacheStats, Setup
 from .trace import KEPT_BATCHES
 
 _SLOWEST_KEPT = 5
@@ -34,23 +34,6 @@ class BadSample:
     def __str__(self) -> str:
         lines = str(self.error.__cause__ or self.error).strip().splitlines() or [""]
         return f"index {fields.short(self.index)}: {lines[-1]}"
-
-
-@dataclass(frozen=True)
-class CacheStats:
-    """Of all the CachedDatasets behind a loader. Hits and misses are this epoch's."""
-
-    hits: int
-    misses: int
-    samples: int
-    bytes: int
-    is_full: bool
-    directory: str | None = None
-    """If each cache has one, the first's. Then `samples` and `bytes` are of all who share it."""
-
-    @property
-    def hit_rate(self) -> float:
-        return self.hits / max(self.hits + self.misses, 1)
 
 
 class Meter:
@@ -76,6 +59,7 @@ class Meter:
         self.complete_before = 0  # How many earlier epochs ran to their end.
         self.batches_begun_early = 0
         self.no_head_start: str | None = None
+        self.trials: dict[str, Any] = {}  # What the verdict has found out, in any epoch.
         self.restarts = 0
         self.batches = [0] * lanes
         self.times: list[Clocks] = [Clocks()] * lanes
@@ -117,7 +101,7 @@ class Meter:
     def following(self, epoch: int, lanes: int, setup: Setup) -> Meter:
         """The next epoch's. It starts with this one's memory readings and recent batches."""
         meter = Meter(epoch, lanes)
-        meter.setup, meter.recent = setup, self.recent
+        meter.setup, meter.recent, meter.trials = setup, self.recent, self.trials
         meter.complete_before = self.complete_before + self.is_complete
         if setup.workers and lanes == len(self.pids):
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at

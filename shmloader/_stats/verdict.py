@@ -35,13 +35,27 @@ class Advice(NamedTuple):
 def verdict(facts: Facts, trials: Trials) -> str:
     if facts.batches < 2 or facts.period_s <= 0:
         return "Too few batches to judge. Iterate the loader first."
-    if facts.epoch_wait_s <= _NEGLIGIBLE * facts.epoch_s:
-        advice = Advice("The loop is the bottleneck. The loader keeps up, so speed up the step.")
-    else:
-        found = (advice for look in _CAUSES if (advice := look(facts)))
-        advice = next(found, None) or _storage(facts, trials) or _computing(facts, trials)
+    advice = _advice(facts, trials)
     sentences = [advice.cause, _shares(facts), _setting(advice, facts), advice.remark]
     return " ".join(filter(None, [*sentences, _directory(facts)]))
+
+
+def _advice(facts: Facts, trials: Trials) -> Advice:
+    """For the first cause that applies."""
+    if facts.epoch_wait_s <= _NEGLIGIBLE * facts.epoch_s:
+        return Advice("The loop is the bottleneck. The loader keeps up, so speed up the step.")
+    return (
+        _cheap_data(facts)
+        or _start_of_epoch(facts)
+        or _device(facts)
+        or _main_process(facts)
+        or _straggler(facts)
+        or _slow_samples(facts)
+        or _idle_workers(facts)
+        or _handoff(facts)
+        or _storage(facts, trials)
+        or _computing(facts, trials)
+    )
 
 
 def _shares(facts: Facts) -> str:
@@ -75,7 +89,7 @@ def _setting(advice: Advice, facts: Facts) -> str:
 
 def _directory(facts: Facts) -> str:
     cache = facts.cache
-    if cache is None or cache.has_directory:
+    if cache is None or cache.directory:
         return ""
     if facts.local_ranks > 1:
         return (
@@ -199,19 +213,6 @@ def _handoff(facts: Facts) -> Advice | None:
     )
 
 
-# The first that applies is the verdict. After them come `_storage` and `_computing`.
-_CAUSES = (
-    _cheap_data,
-    _start_of_epoch,
-    _device,
-    _main_process,
-    _straggler,
-    _slow_samples,
-    _idle_workers,
-    _handoff,
-)
-
-
 def _storage(facts: Facts, trials: Trials) -> Advice | None:
     setup = facts.setup
     if facts.blocked_s < facts.work_s / 2 or facts.fetch_s < facts.collate_s:
@@ -280,7 +281,9 @@ def _more_workers(facts: Facts, cause: str) -> Advice | None:
     if setup.is_automatic or _are_cores_full(facts):
         return None
     pace_s = max(facts.step_s + facts.own_s, (facts.cpu_s + facts.loop_cpu_s) / facts.cores, 1e-6)
-    count = min(math.ceil((facts.cpu_s + facts.blocked_s) / pace_s - 0.1), 16 * math.ceil(facts.cores))
+    count = min(
+        math.ceil((facts.cpu_s + facts.blocked_s) / pace_s - 0.1), 16 * math.ceil(facts.cores)
+    )
     if max(count, 1) <= setup.workers:
         return None
     remark = "The dataset must give each worker a share of its own." if setup.is_iterable else ""

@@ -46,7 +46,9 @@ class Machine:
             now += starved_s + (step_s := self.step_s * jitter)
             rows.append((starved_s + step_s, starved_s, 0, self.cpu_s * jitter, read_at - began_at))
         steady = rows[4 * workers :]
-        return Reading(workers, *(sum(column) / len(steady) for column in zip(*steady, strict=True)))
+        return Reading(
+            workers, *(sum(column) / len(steady) for column in zip(*steady, strict=True))
+        )
 
     def period(self, workers):
         return self.read(workers).period_s

@@ -49,6 +49,11 @@ def on_a_slow_disk(index):
     return time.sleep(0.06 if get_worker_info().id == 1 else 0.002) or index
 
 
+class SlowToPickle:
+    def __reduce__(self):
+        return int, (waits(0),)
+
+
 # The dataset, the loader's options, the step, words of the verdict, and how its setting starts.
 JOBS = {
     "the model": (range(9), {}, 0.05, "The loop is the bottleneck", None),
@@ -83,9 +88,15 @@ JOBS = {
         "A few samples are slow",
         "prefetch_factor=",
     ),
-    "the sampler": (range(20), {"sampler": Computed(20, lambda i: range(20)[waits(i)])}, 0, "The sampler", None),
+    "the sampler": (
+        range(20),
+        {"sampler": Computed(20, lambda i: range(20)[waits(i)])},
+        0,
+        "The sampler",
+        None,
+    ),
     "the hand-off": (
-        Computed(8, lambda _, rows=[(n,) for n in range(300_000)]: rows),  # noqa: B006
+        [SlowToPickle()] * 20,
         {"num_workers": 1, "collate_fn": identity},
         0,
         "The hand-off",
@@ -115,7 +126,9 @@ def test_the_shares_add_up_and_the_bound_follows_from_the_loops_own():
 
 
 @pytest.mark.patches
-@pytest.mark.parametrize("dataset", [Computed(30, reseeds), Sharded(30, waits)], ids=["seeds", "stream"])
+@pytest.mark.parametrize(
+    "dataset", [Computed(30, reseeds), Sharded(30, waits)], ids=["seeds", "stream"]
+)
 def test_threads_are_never_advised_where_they_would_be_refused(dataset):
     verdict = verdict_of(DataLoader(dataset), 0.004)
     assert "waits for storage" in verdict
