@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset, default_collate, get_worker_info
@@ -81,7 +82,12 @@ JOBS: dict[str, Callable[[Any], Job]] = {
     "remote": lambda _: Job(
         Subset(real_workloads.Sleeping(), range(1024)), 0.01, "storage", two_workers(32)
     ),
-    "photos": lambda files: Job(files, 0.01, "the cores are full", two_workers(32)),
+    "photos, not augmented": lambda files: Job(
+        real_workloads.Files(files.paths, lambda path: np.array(files.read(path)), None),
+        0.01,
+        "the cores are full",
+        two_workers(32),
+    ),
     "photos, no workers": lambda files: Job(files, 0.04, "cores are free", {"batch_size": 32}),
     "one slow worker": lambda _: Job(
         Computed(1600, on_a_slow_disk), 0.001, "straggler", {"batch_size": 8, "num_workers": 4}
@@ -126,21 +132,21 @@ def test_advice(
     def one_round() -> None:
         before_s, verdict, cause = measure.isolated(trial)
         assert cause in verdict
-        if found := re.search(r"`(.*?)`, for epochs about ([\d.]+)x", verdict):
+        if found := re.search(r"Use `(.*?)`\.(?: .*? at most ([\d.]+)x)?", verdict):
             after_s, *_ = measure.isolated(functools.partial(trial, found[1]))
-            rounds.append((before_s / after_s, float(found[2]), found[1]))
+            rounds.append((before_s / after_s, float(found[2] or "inf"), found[1]))
         else:
             assert verdict.startswith("The loop is the bottleneck")
 
     rounds: list[tuple[float, float, str]] = []
     benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
-    header = "Job", "Advice", "Predicted", "Measured", "Spread", "Half of the predicted gain"
+    header = "Job", "Advice", "Bound", "Measured", "Spread", "A tenth faster, within the bound"
     if not rounds:
         return report.row(header, name, "The loop is the bottleneck", "", "", "", "")
-    gain, predicted, setting = statistics.median_low(rounds)
+    gain, bound, setting = statistics.median_low(rounds)
     spread = f"{min(rounds)[0]:.2f} to {max(rounds)[0]:.2f}"
-    outcome = "met" if gain - 1 >= (predicted - 1) / 2 else "MISSED"
-    report.row(header, name, f"`{setting}`", f"{predicted:g}", f"{gain:.2f}", spread, outcome)
+    outcome = "met" if 1.1 <= gain <= 1.05 * bound else "MISSED"
+    report.row(header, name, f"`{setting}`", f"{bound:g}", f"{gain:.2f}", spread, outcome)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

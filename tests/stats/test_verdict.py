@@ -96,7 +96,7 @@ JOBS = {
         None,
     ),
     "the hand-off": (
-        [SlowToPickle()] * 20,
+        Computed(20, lambda _: spin(0.001) or SlowToPickle()),
         {"num_workers": 1, "collate_fn": identity},
         0,
         "The hand-off",

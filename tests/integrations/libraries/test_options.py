@@ -1,12 +1,15 @@
 """`prefetch_next_epoch`, `num_workers="auto"` and `device`, through other libraries."""
 
 import accelerate
+import monai
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from monai import transforms
 from torch_geometric.data import Batch, Data
 from transformers import BatchEncoding
 
-from shmloader import DataLoader, StatefulDataLoader
+from shmloader import CachedDataset, DataLoader, StatefulDataLoader
 from support.compare import assert_same, seed_everything
 from support.datasets import Computed, draws
 from support.processes import run, script
@@ -20,7 +23,8 @@ def test_accelerate_keeps_them_and_they_change_no_batch(cls, seedable):
     def epochs(**options):
         seed_everything(0)
         config = accelerate.DataLoaderConfiguration(use_seedable_sampler=seedable)
-        loader = cls(Computed(24, draws), 2, shuffle=True, batch_seed=1, **options)
+        options.update(shuffle=True, generator=torch.Generator(), batch_seed=1)
+        loader = cls(Computed(24, draws), 2, **options)
         prepared = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
         batches, stats = [list(prepared) for _ in range(4)], prepared.stats()
         prepared.close()
@@ -74,3 +78,29 @@ def test_objects_move_themselves(workers):
         assert batch.x.is_meta and batch.edge_index.is_meta and encoding.ids.is_meta
         assert (batch.num_graphs, batch.x.shape) == (2, (10, 2))
     assert all(graph.x.is_cpu for graph in graphs)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_monais_random_transforms_are_kept_off_threads(workers):
+    pixels = torch.arange(64.0 * 64).reshape(1, 64, 64)
+    rows, keys = [{"image": pixels, "mask": pixels}] * 32, ["image", "mask"]
+    steps = [*[transforms.Identityd(keys)] * 17, transforms.RandSpatialCropd(keys, (8, 8))]
+    options = {"batch_size": 8, "num_workers": workers, "fetch_concurrency": 8}
+    with pytest.raises(ValueError, match=r"fetch_concurrency.*RandSpatialCropd"):
+        next(iter(DataLoader(monai.data.Dataset(rows, transforms.Compose(steps)), **options)))
+    reading = monai.data.Dataset(rows, transforms.Compose(steps[:-1]))
+    batches = list(DataLoader(CachedDataset(reading, 0, steps[-1]), **options))
+    assert [torch.equal(batch["image"], batch["mask"]) for batch in batches] == [True] * 4
+
+
+def test_a_sampler_that_lightning_has_wrapped_gets_a_head_start():
+    def epochs(**options):
+        weighted = torch.utils.data.WeightedRandomSampler([1] * 24, 24, generator=torch.Generator())
+        sampler = DistributedSamplerWrapper(weighted, num_replicas=2, rank=1)
+        with DataLoader(range(24), 2, sampler=sampler, num_workers=2, **options) as loader:
+            batches = [loader.set_epoch(epoch) or list(loader) for epoch in range(3)]
+            return batches, loader.stats().batches_begun_early
+
+    got, begun = epochs(prefetch_next_epoch=True)
+    assert_same(got, epochs()[0])
+    assert begun == 4
