@@ -11,13 +11,15 @@ CONDA_PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
 AARCH64 := aarch64-linux-gnu-g++
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 MACOS := build/platforms/bin/python -m ziglang c++ -target aarch64-macos
-BENCH := $(BIN)/python -m pytest -q bench --benchmark-quiet --timeout 3600
+BENCH := -m pytest -q bench --benchmark-quiet --timeout 3600
 
-.PHONY: build demo test test-long test-packaging test-native test-platforms test-integrations test-vision \
+.PHONY: build demo test test-unpatched test-long test-packaging test-native test-platforms test-integrations test-vision \
 	test-oldest test-torch lint soak bench bench-peers bench-keras wheel
 .DELETE_ON_ERROR:
 
+# With bytecode, as an installed package has it. Every process that a test starts would compile it.
 build: $(EXTENSION)
+	@$(BIN)/python -m compileall -q shmloader tests/support
 
 demo: build
 	PYTHONPATH=. $(BIN)/python examples/demo.py
@@ -25,12 +27,15 @@ demo: build
 test: build
 	$(BIN)/python -m pytest -q -n 2 -m "not long and not packaging" $(ARGS)
 
+test-unpatched: build
+	SHMLOADER_PATCH=0 $(BIN)/python -m pytest -q -n 2 -m "not long and not packaging" $(ARGS)
+
 test-long: build
 	$(BIN)/python -m pytest -q -n 2 -m "long or hypothesis" --hypothesis-profile thorough $(ARGS)
 	SHMLOADER_HANDOFF=dlpack $(BIN)/python -m pytest -q -n 2 -m "not long" $(TENSOR_TESTS) $(ARGS)
 
 test-packaging: build
-	$(BIN)/python -m pytest -q tests/test_packaging.py $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 tests/test_packaging.py $(ARGS)
 
 test-native: build/stress-address build/stress-thread
 	build/stress-address
@@ -50,7 +55,7 @@ test-platforms: build/os-calls build/aarch64/os-calls build/aarch64/stress build
 	$(call cross_compile,$(MACOS),macos,-I build/macos -undefined dynamic_lookup)
 
 test-integrations: build build/integrations/.ready
-	build/integrations/bin/python -m pytest -q tests/integrations/libraries $(ARGS)
+	build/integrations/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations/libraries $(ARGS)
 
 test-vision: build build/vision/.ready
 	build/vision/bin/python -m pytest -q tests/integrations/vision $(ARGS)
@@ -80,11 +85,10 @@ soak: build
 	PYTHONPATH=. $(BIN)/python tests/soak.py 1000000
 
 bench: build
-	$(BENCH) $(ARGS)
+	$(BIN)/python $(BENCH) $(ARGS)
 
-bench-peers: build
-	$(BIN)/pip install -q --group peers
-	$(BENCH) --peers --charts docs $(ARGS)
+bench-peers: build build/peers/.ready
+	build/peers/bin/python $(BENCH) --peers $(ARGS)
 
 bench-keras: build build/integrations/.ready
 	build/integrations/bin/python -m pytest -q bench/test_keras_job.py --benchmark-quiet $(ARGS)

@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import resource
 import signal
 
 import hypothesis
@@ -28,6 +29,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for number in (signal.SIGHUP, signal.SIGQUIT):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+# Many tests crash a worker on purpose, and each core file would be as large as torch.
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 # A fork of a process that has used OpenMP's threads hangs when it uses them too.
 torch.set_num_threads(1)
 # Stock, the oracle, takes lambdas only under fork. Tests of other start methods name them.

@@ -18,6 +18,9 @@ from .in_process_iterator import InProcessIterator
 from .options import Options
 from .resources import resources_of
 
+if AVAILABLE:  # It needs POSIX. Imported later, it would delay the first batch.
+    from .pool_iterator import PoolIterator
+
 _warned: set[str] = set()
 
 
@@ -80,8 +83,6 @@ def open_iterator(loader: DataLoader[Any]) -> Any:
     loader.check_worker_number_rationality()
     obstacle = obstacle_to(loader)
     if obstacle is None:
-        from .pool_iterator import PoolIterator  # It needs POSIX.
-
         return PoolIterator(loader, plan_epoch(loader))
     if needs := _features_in_use(loader):
         raise RuntimeError(

@@ -51,7 +51,9 @@ def test_a_dtype_that_numpy_lacks_names_its_field():
         numpy_collate(samples)
 
 
-@pytest.mark.parametrize("collate", [numpy_collate, np.stack])
+@pytest.mark.parametrize(
+    "collate", [numpy_collate, pytest.param(np.stack, marks=pytest.mark.patches)]
+)
 @pytest.mark.parametrize("load", [filled, lambda index: filled(index).numpy()])
 def test_the_worker_writes_straight_into_the_ring(collate, load):
     def collate_and_locate(samples):
@@ -64,6 +66,7 @@ def test_the_worker_writes_straight_into_the_ring(collate, load):
         assert is_in_ring(written_at)
 
 
+@pytest.mark.patches
 def test_temporary_arrays_leave_the_ring_and_results_come_back_to_it():
     def collate(samples):
         batch = np.stack(samples)

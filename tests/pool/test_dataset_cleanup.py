@@ -131,7 +131,7 @@ REWRITTEN = """
     def loop(loader):
         for _ in loader:
             eventually(lambda: os.path.exists("stuck"), 10 if "collate" in ending else 0.3)
-            os.killpg(0, signal.SIGINT)
+            signal_own_group(signal.SIGINT)
             time.sleep(100)
 
     ending = sys.argv[2]

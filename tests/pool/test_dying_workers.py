@@ -94,7 +94,8 @@ def test_a_death_is_seen_though_a_grandchild_holds_the_descriptors():
 
     def load(_):
         if (pid := os.fork()) == 0:
-            time.sleep(60)
+            time.sleep(600)  # Its pid must still be its own when it is killed.
+            os._exit(0)
         grandchild.value = pid
         os._exit(1)
 

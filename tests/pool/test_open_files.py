@@ -14,6 +14,7 @@ from shmloader import DataLoader
 from support.datasets import Computed
 from support.processes import run, script
 
+pytestmark = pytest.mark.patches
 COUNT, SIZE = 60, 20_000
 
 

@@ -140,6 +140,7 @@ def test_a_trainer_that_handles_sigterm_can_finish_its_step(tmp_path, method):
 
 
 @pytest.mark.long
+@pytest.mark.patches
 def test_an_interrupt_as_workers_start_or_stop_leaks_nothing(tmp_path):
     source = """
         import gc, random, threading
@@ -162,6 +163,7 @@ def test_an_interrupt_as_workers_start_or_stop_leaks_nothing(tmp_path):
     assert run(script(tmp_path, source)).stdout == "0 []\n"
 
 
+@pytest.mark.patches
 def test_workers_forked_from_a_foreign_thread_exit_cleanly(tmp_path):
     source = """
         import _thread, queue, threading
@@ -247,6 +249,7 @@ HANDLERS = {
 
 
 @pytest.mark.parametrize("meddle", HANDLERS.values(), ids=HANDLERS)
+@pytest.mark.patches
 def test_a_dataset_that_restores_signal_handlers_keeps_its_protection(tmp_path, meddle):
     source = f"""
         import asyncio
@@ -261,7 +264,7 @@ def test_a_dataset_that_restores_signal_handlers_keeps_its_protection(tmp_path, 
             signal.signal(number, lambda *_: asked.append(True))
         batches = iter(DataLoader(Computed(99, load), num_workers=2))
         next(batches), next(batches)
-        os.killpg(0, signal.SIGTERM), os.killpg(0, signal.SIGINT)
+        signal_own_group(signal.SIGTERM), signal_own_group(signal.SIGINT)
         time.sleep(0.3)
         print(len(asked), len(list(batches)))
     """

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 import shmloader
+from support import warm_python
 
 PRELUDE = """\
 import multiprocessing, os, signal, sys, time
@@ -48,15 +49,33 @@ def started(command, cwd=None, **variables):
         try:
             yield process
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            # Once it is reaped, a process with its pid is a stranger, and so is that one's group.
+            if process.returncode is None or not psutil.pid_exists(process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
-def run(command, code=0, timeout=100, **options):
-    with started(command, **options) as process:
-        out, err = process.communicate(timeout=timeout)
-    assert process.returncode == code, f"{out}\n{err}"
+def signal_own_group(number):
+    """For a script that `run` or `started` gave a session. Any other group has strangers in it."""
+    assert os.getsid(0) == os.getpid()
+    os.killpg(os.getpid(), number)
+
+
+def run(command, code=0, timeout=100, cwd=None, **variables):
+    words, wanted = list(map(str, command)), environment(**variables)
+    if _imports_torch_first(words) and warm_python.can_run(words, wanted, environment()):
+        returned, out, err = warm_python.run(words, cwd, wanted, timeout)
+    else:
+        with started(command, cwd, **variables) as process:
+            out, err = process.communicate(timeout=timeout)
+        returned = process.returncode
+    assert returned == code, f"{out}\n{err}"
     return subprocess.CompletedProcess(command, code, out, err)
+
+
+def _imports_torch_first(words):
+    is_script = len(words) > 1 and words[1].endswith(".py") and os.path.isfile(words[1])
+    return is_script and Path(words[1]).read_text().startswith(PRELUDE)
 
 
 def script(folder, source):

@@ -112,6 +112,7 @@ def test_parent_and_child_both_iterate_a_used_loader(loader):
     assert all(map(succeeds, children))
 
 
+@pytest.mark.patches
 def test_a_dataset_may_fork_while_it_holds_a_collated_batch():
     def collate(samples):
         batch = default_collate(samples)

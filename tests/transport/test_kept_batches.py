@@ -81,6 +81,7 @@ def test_each_leaf_is_writable_aligned_and_alone_in_its_storage():
             assert leaf.data_ptr() % 64 == 0
 
 
+@pytest.mark.patches
 def test_default_collation_is_read_in_place():
     def collate(samples):
         batch = default_collate(samples)

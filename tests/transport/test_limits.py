@@ -12,10 +12,11 @@ LOAD_AND_KEEP = """
     loader = DataLoader(Computed(3200, filled), 160, num_workers=2)
     print(sum(is_filled(batch, n, 160) for n, batch in enumerate(list(loader))))
 """
+# It ends at 2 GiB, so that a limit which fails to apply cannot take the machine's memory.
 KEEP_UNTIL_IT_FAILS = """
     kept = []
     try:
-        kept.extend(DataLoader(Computed(10**7, filled), 64, num_workers=2))
+        kept.extend(DataLoader(Computed(32_768, filled), 64, num_workers=2))
     except MemoryError as error:
         print(error)
     del kept[9:]
@@ -144,7 +145,7 @@ def test_a_cgroups_limit_is_foreseen(tmp_path, cgroup, transport):
 
 
 def test_the_out_of_memory_killer_is_named(tmp_path, cgroup):
-    source = "list(DataLoader(Computed(1, lambda _: len(b'x' * (2 << 30))), num_workers=1))"
+    source = "list(DataLoader(Computed(1, lambda _: len(b'x' * (1 << 30))), num_workers=1))"
     assert "out-of-memory killer" in run(cgroup(script(tmp_path, source)), code=1).stderr
 
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from shmloader import DataLoader
+from shmloader._base import machine
 from shmloader._transport import codec, reducers
 from support.compare import assert_same
 from support.datasets import LARGE, Computed, identity
@@ -193,6 +194,8 @@ def test_a_small_view_of_a_huge_storage_costs_the_view():
 
 @pytest.mark.long
 def test_a_leaf_over_two_gibibytes():
+    if machine.spare_memory() < 8 << 30:
+        pytest.skip("needs 8 GiB of free memory")
     size = (1 << 31) + 4097
 
     def make():

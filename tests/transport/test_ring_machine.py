@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from shmloader._base import native
-from shmloader._loader.stages import Decode, run_stages
+from shmloader._loader.stages import run_stages
 from shmloader._pool import ProcessPool
 from shmloader._transport import BATCH, Job, RingStore, Start, Task, codec
 from support.depth import examples
@@ -51,7 +51,7 @@ class RingMachine(RuleBasedStateMachine):
     def order(self, *command):
         self.pool.submit(Task(0, 0, 0, codec.dumps((0, command, None))), cancellable=False)
         assert self.pool.answers.poll(30) == 0
-        result = run_stages([Decode()], self.pool.answers.take(0))
+        result = run_stages(self.pool.answers.take(0), None)
         assert result.kind == BATCH, result.value
         return result.value
 
