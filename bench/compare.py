@@ -11,7 +11,7 @@ import torch
 import shmloader
 
 OURS, STOCK = shmloader.DataLoader, torch.utils.data.DataLoader
-Compare = Callable[..., None]
+Compare = Callable[..., bool]
 
 
 def sides(function: Callable[[Any], float], *arguments: Any) -> list[Callable[[], float]]:

@@ -1,24 +1,33 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from bench import chart, measure
+from bench import chart, loaders, measure, tables
+from bench.baseline import Baseline
 from bench.compare import Compare
 from bench.race import Race
 from bench.report import Report
 
+_ROOT = Path(__file__).parents[1]
 _report = Report()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--peers", action="store_true", help="add torchdata, Grain and SPDL")
     parser.addoption("--rounds", type=int, default=5)
-    parser.addoption("--charts", type=Path, help="draw the results into this folder")
+    parser.addoption("--workers", type=int, nargs="+", help="the counts to sweep, besides 0 and 2")
+    parser.addoption("--baseline", type=Path, help="another built checkout, to time as 'before'")
+    parser.addoption("--docs", action="store_true", help="put the figures into the manual")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    counts = config.getoption("workers") or loaders.counts_to_sweep()
+    _report.counts = sorted({0, loaders.WORKERS, *counts})
 
 
 @pytest.fixture
@@ -26,18 +35,27 @@ def report() -> Report:
     return _report
 
 
+@pytest.fixture(scope="session")
+def baseline(pytestconfig: pytest.Config) -> Iterator[Baseline | None]:
+    checkout = pytestconfig.getoption("baseline")
+    server = checkout and Baseline(checkout.resolve())
+    yield server
+    if server:
+        server.close()
+
+
 @pytest.fixture
-def race(benchmark: Any, pytestconfig: pytest.Config) -> Race:
-    return Race(benchmark, pytestconfig.getoption("rounds"))
+def race(benchmark: Any, baseline: Baseline | None, pytestconfig: pytest.Config) -> Race:
+    return Race(benchmark, pytestconfig.getoption("rounds"), baseline)
 
 
 @pytest.fixture
 def compare(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> Compare:
-    """Reports the medians of two measurements, which take turns."""
+    """Reports the medians of two measurements, taken in turn. Says if the target is met."""
 
     def run(
         what: str, unit: str, most: float, *sides: Callable[[], float], rounds: int = 0
-    ) -> None:
+    ) -> bool:
         results: list[list[float]] = []
         benchmark.pedantic(
             lambda: results.append([measure.isolated(side) for side in sides]),
@@ -46,7 +64,9 @@ def compare(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> Comp
         ours, reference = zip(*results, strict=True)
         ratios = [a / b for a, b in zip(ours, reference, strict=True)]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
-        report.scenario(what, *map(statistics.median, (ours, reference)), unit, most, spread)
+        our_median, other_median = map(statistics.median, (ours, reference))
+        report.scenario(what, our_median, other_median, unit, most, spread)
+        return our_median <= most * other_median
 
     return run
 
@@ -55,10 +75,21 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     terminalreporter.write_line("")
     for line in _report.lines():
         terminalreporter.write_line(line)
-    if (folder := config.getoption("charts")) and _report.with_workers:
-        title = "Times stock with two workers"
-        chart.draw(_report.with_workers, title, folder / "performance.svg")
-    if folder and _report.in_process:
-        chart.draw(
-            _report.in_process, "Times stock, both with no workers", folder / "no-workers.svg"
-        )
+    if _report.with_workers:
+        chart.draw_sweep(_report, curve := _ROOT / "build" / "workers.svg")
+        terminalreporter.write_line(f"Throughput by the number of workers is drawn in {curve}.")
+    if config.getoption("docs"):
+        for line in _write_docs():
+            terminalreporter.write_line(line)
+
+
+def _write_docs() -> Iterator[str]:
+    for page in sorted(_ROOT.glob("docs/*.md")):
+        yield from tables.refresh(page, _report.tables())
+    for table in tables.in_page(_ROOT / "docs" / "performance.md"):
+        if table[0][0] == "Workload, other loaders":
+            chart.draw_bars(table, "Times stock, with two workers", _ROOT / "docs/performance.svg")
+        elif table[0][0] == "Workload, no workers":
+            column = table[0].index("Times stock")
+            gains = [["", "shmloader"], *([row[0], row[column]] for row in table[1:])]
+            chart.draw_bars(gains, "Times stock, with no workers", _ROOT / "docs/no-workers.svg")

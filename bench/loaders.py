@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
-import shmloader
+from bench.workloads import Workload
 
 WORKERS = 2
 
@@ -99,13 +100,31 @@ def _keep_freed_memory(_: int) -> None:
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
-_ours = functools.partial(like_torch, shmloader.DataLoader)
-_stock = functools.partial(like_torch, torch.utils.data.DataLoader)
-OURS_AND_STOCK = {
-    "shmloader": _ours,
-    "shmloader, no workers": functools.partial(_ours, num_workers=0),
-    "stock": _stock,
-    "stock, our malloc": functools.partial(_stock, worker_init_fn=_keep_freed_memory),
-    "stock, no workers": functools.partial(_stock, num_workers=0),
-}
-PEERS = {"torchdata": torchdata, "Grain": grain, "SPDL": spdl}
+def stock_with_our_malloc(job: Job) -> Iterable[Any]:
+    return like_torch(torch.utils.data.DataLoader, job, worker_init_fn=_keep_freed_memory)
+
+
+def setting_name(loader: str, workers: int) -> str:
+    return loader if workers == WORKERS else f"{loader}, num_workers={workers}"
+
+
+def at_each_count(name: str, cls: Any, counts: Iterable[int]) -> dict[str, Callable[[Job], Any]]:
+    return {
+        setting_name(name, n): functools.partial(like_torch, cls, num_workers=n) for n in counts
+    }
+
+
+def counts_to_sweep() -> list[int]:
+    """No workers, each power of two below the number of cores, and that number."""
+    cores = len(os.sched_getaffinity(0))
+    return sorted({0, WORKERS, cores, *(2**power for power in range(cores.bit_length()))})
+
+
+def prepare(workload: Workload, make: Callable[[Job], Any], count: int) -> Callable[[], Any]:
+    dataset = workload.dataset()
+    return functools.partial(
+        make, Job(dataset, workload.index_batches(dataset, count), workload.collate_fn)
+    )
+
+
+PEERS = {"SPDL": spdl, "Grain": grain, "torchdata": torchdata}

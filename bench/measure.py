@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import multiprocessing
+import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,6 +46,7 @@ class Timing:
 @dataclass
 class Peaks:
     pss_mib: float = 0.0
+    added_mib: float = 0.0
     descriptors: int = 0
 
 
@@ -59,6 +63,10 @@ def _bytes_of(leaf: Any) -> np.ndarray:
     if isinstance(leaf, str):
         return np.frombuffer(leaf.encode(), np.uint8)
     return (leaf.numpy() if isinstance(leaf, torch.Tensor) else leaf).reshape(-1).view(np.uint8)
+
+
+def size_of(batch: Any) -> int:
+    return sum(_bytes_of(leaf).nbytes for leaf in _leaves(batch, []))
 
 
 def touch(batch: Any) -> int:
@@ -98,25 +106,30 @@ def time_loader(make: Callable[[], Iterable[Any]]) -> Timing:
     )
 
 
-class Timer:
-    """Times one loader round after round, on enough batches to fill a window."""
+def timing_of(prepare: Prepare, count: int) -> Timing:
+    return isolated(lambda: time_loader(prepare(count)))
 
-    def __init__(self, make: Prepare, count: int) -> None:
-        self._make, self._count = make, count
-        self.timings: list[Timing] = []
 
-    def run(self) -> None:
-        while True:
-            timing = isolated(lambda: time_loader(self._make(self._count)))
-            assert timing.batches == self._count
-            window_s = timing.ms * (timing.batches - SKIPPED) / 1000
-            if window_s >= LEAST_WINDOW_S:
-                return self.timings.append(timing)
-            self._count = SKIPPED + math.ceil(1.6 * LEAST_WINDOW_S * 1000 / timing.ms)
+def checksum_and_peaks(prepare: Prepare, count: int) -> tuple[int, Peaks]:
+    peaks = Peaks()
+    return isolated(lambda: checksum(prepare(count)()), peaks), peaks
 
-    def checksum_and_peaks(self, count: int) -> tuple[int, Peaks]:
-        peaks = Peaks()
-        return isolated(lambda: checksum(self._make(count)()), peaks), peaks
+
+def copying_ms(size: int, threads: int) -> float:
+    """The floor of a batch: the time in which so many threads copy its bytes out of main memory.
+
+    Each writes into one small buffer that stays in its cache, which no loader can do.
+    """
+    source = np.ones((256, 1 << 20), np.uint8)
+
+    def bytes_a_second(rows: np.ndarray) -> float:
+        began, count, target = time.perf_counter(), 0, np.empty_like(rows[0])
+        while (seconds := time.perf_counter() - began) < LEAST_WINDOW_S:
+            np.copyto(target, rows[(count := count + 1) % len(rows)])
+        return count * target.nbytes / seconds
+
+    with ThreadPoolExecutor(threads) as pool:
+        return 1000 * size / sum(pool.map(bytes_a_second, np.array_split(source, threads)))
 
 
 def isolated(function: Callable[[], _T], peaks: Peaks | None = None) -> _T:
@@ -128,6 +141,7 @@ def isolated(function: Callable[[], _T], peaks: Peaks | None = None) -> _T:
         torch.set_num_threads(_THREADS)
         theirs.send(function())
 
+    idle_mib = _usage()[1] if peaks else 0.0
     process = context.Process(target=run)
     process.start()
     theirs.close()
@@ -137,7 +151,7 @@ def isolated(function: Callable[[], _T], peaks: Peaks | None = None) -> _T:
             if time.monotonic() > deadline:
                 raise TimeoutError("a benchmark run did not end")
             if peaks:
-                _sample(peaks)
+                _sample(peaks, idle_mib)
         return ours.recv()
     finally:
         process.join(30)
@@ -145,12 +159,34 @@ def isolated(function: Callable[[], _T], peaks: Peaks | None = None) -> _T:
         ours.close()
 
 
-def _sample(peaks: Peaks) -> None:
-    """This process counts too, because it has a share of the pages that the others inherited."""
-    pss = descriptors = 0
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
-            pss += process.memory_full_info().pss
-            descriptors = max(descriptors, process.num_fds())
-    peaks.pss_mib = max(peaks.pss_mib, pss / 2**20)
+def _sample(peaks: Peaks, idle_mib: float) -> None:
+    pss_mib, memory_mib, descriptors = _usage()
+    peaks.pss_mib = max(peaks.pss_mib, pss_mib)
+    peaks.added_mib = max(peaks.added_mib, memory_mib - idle_mib)
     peaks.descriptors = max(peaks.descriptors, descriptors)
+
+
+def _usage() -> tuple[float, float, int]:
+    """Of this process and its descendants: PSS, memory, and the most descriptors that one has.
+
+    PSS misses shared files that nobody has mapped, as stock's batches are while they wait. So the
+    second figure takes shared memory from the machine's own count.
+    """
+    pss_kib, memory_kib, descriptors = 0, psutil.virtual_memory().shared // 1024, 0
+    for pid in _family(os.getpid()):
+        with contextlib.suppress(OSError, KeyError):
+            text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+            kib = {name: int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", text)}
+            pss_kib, memory_kib = pss_kib + kib["Pss"], memory_kib + kib["Pss_Anon"]
+            descriptors = max(descriptors, len(os.listdir(f"/proc/{pid}/fd")))
+    return pss_kib / 1024, memory_kib / 1024, descriptors
+
+
+def _family(pid: int) -> list[int]:
+    """The baseline's server is a child too, but has a session of its own."""
+    family = [pid]
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(child.pid) == os.getsid(pid):
+                family.append(child.pid)
+    return family

@@ -2,45 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from bench.loaders import PEERS
+from bench import tables
+from bench.loaders import PEERS, WORKERS, setting_name
+from bench.measure import Peaks
+from bench.tables import Table, figure
 from bench.workloads import Workload
 
 
 @dataclass
 class Row:
     ms: float
-    cpu_ms: float
-    first_batch_ms: float
     least_ms: float
     most_ms: float
-    pss_mib: float
-    descriptors: int
+    cpu_ms: float = 0.0
+    first_batch_ms: float = 0.0
+    peaks: Peaks | None = None
     setting: str = ""
 
-
-Results = dict[Workload, dict[str, Row]]
-
-
-def _figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+    def __str__(self) -> str:
+        return f"{figure(self.ms)} ({figure(self.least_ms)} to {figure(self.most_ms)})"
 
 
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+Rows = dict[str, Row]
+Results = dict[Workload, Rows]
+_SCENARIO = "Scenario, and what it is compared with", "Ours", "That", "Ratio", "Range", "Target"
 
 
 class Report:
     def __init__(self) -> None:
+        self.counts: list[int] = []  # Of workers, in the sweep.
         self.with_workers: Results = {}
         self.in_process: Results = {}
         self.remote: Results = {}
-        self._scenarios: list[list[str]] = []
-        self._tables: dict[tuple[str, ...], list[list[str]]] = {}
+        self._tables: dict[tuple[str, ...], Table] = {}
 
     def row(self, header: tuple[str, ...], *cells: str) -> None:
         self._tables.setdefault(header, [list(header)]).append(list(cells))
@@ -51,68 +48,124 @@ class Report:
         """The target is that `ours` is at most `most` times `reference`."""
         ratio = ours / reference
         verdict = f"{most:.3g} {'met' if ratio <= most else 'MISSED'}"
-        figures = [f"{_figure(value)} {unit}" for value in (ours, reference)]
-        self._scenarios.append([what, *figures, f"{ratio:.2f}", spread, verdict])
+        figures = [f"{figure(value)} {unit}" for value in (ours, reference)]
+        self.row(_SCENARIO, what, *figures, f"{ratio:.2f}", spread, verdict)
+
+    def sweep(self, rows: Rows, loader: str) -> dict[int, float]:
+        """Milliseconds a batch, by the number of workers."""
+        return {count: rows[setting_name(loader, count)].ms for count in self.counts}
+
+    def tables(self) -> list[Table]:
+        summaries = [
+            _summary("Workload, no workers", self.in_process, _against_stock),
+            _summary("Workload, two workers", self.with_workers, _against_stock),
+            _summary("Workload, best settings", self.with_workers, self._best_settings),
+            _summary("Workload, other loaders", self.with_workers, _against_peers),
+            _summary("Workload, ours / stock's", self.with_workers, _resources),
+            _summary("Workload, remote", self.remote, _against_stock),
+        ]
+        return [*filter(None, summaries), *self._tables.values()]
+
+    def _best_settings(self, rows: Rows) -> dict[str, str]:
+        ours, stock = self.sweep(rows, "shmloader"), self.sweep(rows, "stock")
+        our_best, stocks_best = (min(each, key=each.__getitem__) for each in (ours, stock))
+        return {
+            "shmloader's best workers": str(our_best),
+            "shmloader, ms": figure(ours[our_best]),
+            "Stock's best workers": str(stocks_best),
+            "Stock, ms": figure(stock[stocks_best]),
+            "Best over best": figure(stock[stocks_best] / ours[our_best]),
+            "Our two workers over stock's best": figure(stock[stocks_best] / ours[WORKERS]),
+        }
 
     def lines(self) -> Iterator[str]:
-        for results in filter(None, (self.in_process, self.with_workers, self.remote)):
-            yield from _table(list(_throughput(results)))
-            yield ""
-            yield from _misses(results, is_hand_off=results is self.with_workers)
-            yield ""
-        for rows in self._tables.values():
-            yield from ["", *_table(rows)]
-        if self._scenarios:
-            yield ""
-            header = [
-                "Scenario, and what it is compared with",
-                "Ours",
-                "That",
-                "Ratio",
-                "Range",
-                "Target",
-            ]
-            yield from _table([header, *self._scenarios])
+        groups = list(filter(None, (self.in_process, self.with_workers, self.remote)))
+        for table in [*map(_every_run, groups), *self.tables()]:
+            yield from [*tables.lines(table), ""]
+        for results in groups:
+            for workload, rows in results.items():
+                for what, (ratio, least) in _targets(workload, rows).items():
+                    if ratio < least:
+                        missed = f"MISSED on {workload.name}: {ratio:.2f} {what}"
+                        yield f"{missed}; the target is {least:.3g}."
 
 
-def _throughput(results: Results) -> Iterator[list[str]]:
-    yield [
-        *("Workload", "Loader", "ms a batch", "Range", "Times stock", "Consumer CPU ms"),
-        *("First batch ms", "Peak PSS MiB", "Peak descriptors"),
-    ]
+def _summary(title: str, results: Results, cells_of: Callable[[Rows], dict[str, str]]) -> Table:
+    cells = {workload.name: cells_of(rows) for workload, rows in results.items()}
+    header = list(dict.fromkeys(name for each in cells.values() for name in each))
+    rows = [[name, *(each.get(column, "") for column in header)] for name, each in cells.items()]
+    return [[title, *header], *rows] if header else []
+
+
+def _against_stock(rows: Rows) -> dict[str, str]:
+    ours, stock = rows["shmloader"], rows["stock"]
+    cells = {"shmloader, ms": str(ours), "Stock, ms": str(stock)}
+    cells["Times stock"] = figure(stock.ms / ours.ms)
+    if ours.setting:
+        cells["Setting"] = ours.setting
+    for name in ("stock with our malloc", "before", "floor", *PEERS):
+        if name in rows:
+            cells[f"{name if name in PEERS else name.capitalize()}, ms"] = figure(rows[name].ms)
+    return cells
+
+
+def _against_peers(rows: Rows) -> dict[str, str]:
+    if not all(name in rows for name in PEERS):
+        return {}
+    return {name: figure(rows["stock"].ms / rows[name].ms) for name in ("shmloader", *PEERS)}
+
+
+def _resources(rows: Rows) -> dict[str, str]:
+    ours, stock = (_costs(rows[name]) for name in ("shmloader", "stock"))
+    return {title: f"{ours[title]} / {stock[title]}" for title in ours}
+
+
+def _costs(row: Row) -> dict[str, str]:
+    if row.peaks is None:
+        return {}
+    return {
+        "The loop's CPU, ms": figure(row.cpu_ms),
+        "First batch, ms": figure(row.first_batch_ms),
+        "Peak PSS, MiB": f"{row.peaks.pss_mib:.0f}",
+        "Memory added, MiB": f"{row.peaks.added_mib:.0f}",
+        "Descriptors": str(row.peaks.descriptors),
+    }
+
+
+def _every_run(results: Results) -> Table:
+    titles = list(_costs(next(iter(results.values()))["stock"]))
+    table = [["Workload", "Loader", "ms a batch", "Times stock", *titles]]
     for workload, rows in results.items():
-        for position, (name, row) in enumerate(rows.items()):
-            spread = f"{_figure(row.least_ms)} to {_figure(row.most_ms)}"
-            others = rows["stock"].ms / row.ms, row.cpu_ms, row.first_batch_ms, row.pss_mib
-            name += f", {row.setting}" * bool(row.setting)
-            title = "" if position else workload.name
-            yield [
-                title,
-                name,
-                _figure(row.ms),
-                spread,
-                *map(_figure, others),
-                str(row.descriptors),
-            ]
+        for name, row in rows.items():
+            loader = f"{name}, {row.setting}" if row.setting else name
+            costs = [_costs(row).get(title, "") for title in titles]
+            table.append(
+                [workload.name, loader, str(row), figure(rows["stock"].ms / row.ms), *costs]
+            )
+    return table
 
 
-def _misses(results: Results, is_hand_off: bool) -> Iterator[str]:
-    for workload, rows in results.items():
-        ours, stock = rows["shmloader"], rows["stock"]
-        # Each is a measured ratio and the least that it should be.
-        targets = {
-            "times stock's throughput": (stock.ms / ours.ms, workload.target),
-            "stock's PSS over ours": (stock.pss_mib / ours.pss_mib, 1 / 1.25),
-        }
-        if is_hand_off:
-            targets["times less consumer CPU than stock"] = stock.cpu_ms / ours.cpu_ms, 10
-            alone = rows["stock, no workers"].ms / rows["shmloader, no workers"].ms
-            targets["times stock's throughput with no workers"] = alone, 0.95
+def _targets(workload: Workload, rows: Rows) -> dict[str, tuple[float, float]]:
+    """Each is a measured ratio and the least that it should be."""
+    ours, stock = rows["shmloader"], rows["stock"]
+    assert ours.peaks and stock.peaks
+    targets = {"stock's PSS over ours": (stock.peaks.pss_mib / ours.peaks.pss_mib, 1 / 1.1)}
+    # Nothing can be much faster than a loader that is near the floor.
+    if not ("floor" in rows and rows["floor"].ms <= ours.ms <= 1.25 * rows["floor"].ms):
+        targets["times stock's throughput"] = stock.ms / ours.ms, workload.target
         if peers := [rows[name].ms for name in PEERS if name in rows]:
             targets["times the fastest peer's throughput"] = (
                 min(peers) / ours.ms,
                 workload.over_peers,
             )
-        for what, (ratio, least) in targets.items():
-            if ratio < least:
-                yield f"MISSED on {workload.name}: {ratio:.2f} {what}; the target is {least:g}."
+    if "floor" in rows:
+        targets["times the time of the floor, which is then none"] = ours.ms / rows["floor"].ms, 1
+    if (alone := setting_name("shmloader", 0)) in rows:
+        targets["times less of the loop's CPU than stock"] = stock.cpu_ms / ours.cpu_ms, 10
+        ratio = rows[setting_name("stock", 0)].ms / rows[alone].ms
+        targets["times stock's throughput with no workers"] = ratio, 0.95
+    for count in (WORKERS, 0):
+        if (name := setting_name("before", count)) in rows:
+            ratio = rows[name].ms / rows[setting_name("shmloader", count)].ms
+            targets[f"times the throughput of '{name}'"] = ratio, 1 / 1.1
+    return targets

@@ -1,20 +1,25 @@
-"""Cases in which a ring could be slower or larger than stock's shared files."""
+"""Cases in which shmloader could be slower or larger than stock. A missed target fails the test."""
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing
+import resource
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
 
+from bench import measure
 from bench.compare import OURS, STOCK, Compare, sides
-from bench.workloads import Cycled
+from bench.workloads import WORKLOADS, Cycled
 
 LAYOUTS: dict[str, Callable[[Any], Any]] = {
     "two channels": lambda x: (x[..., 0], x[..., 1]),
@@ -48,7 +53,7 @@ def test_a_collate_that_returns_views(compare: Compare, layout: str) -> None:
             cls(images, 64, sampler=range(64 * 80), num_workers=2, collate_fn=collate)
         )
 
-    compare(f"A batch of images as views, {layout}; stock", "ms", 1, *sides(ms, OURS, STOCK))
+    assert compare(f"A batch of images as views, {layout}; stock", "ms", 1, *sides(ms, OURS, STOCK))
 
 
 class Tasks:
@@ -84,7 +89,69 @@ def test_large_tasks(compare: Compare, task: str) -> None:
             cls(Ends(), None, sampler=Tasks(TASKS[task]), num_workers=2, collate_fn=len)
         )
 
-    compare(f"A task of {task}; stock", "ms", 1, *sides(ms, OURS, STOCK))
+    assert compare(f"A task of {task}; stock", "ms", 1, *sides(ms, OURS, STOCK))
+
+
+def first_batch_ms(cls: Any, workers: int, method: str) -> float:
+    dataset = TensorDataset(torch.zeros(4096, 128), torch.zeros(4096))
+    began = time.perf_counter()
+    batches = iter(cls(dataset, 32, num_workers=workers, multiprocessing_context=method))
+    assert len(next(batches)[0]) == 32
+    return (time.perf_counter() - began) * 1000
+
+
+@pytest.mark.parametrize(
+    ("method", "workers", "most"), [("fork", 2, 1), ("forkserver", 4, 1.05), ("spawn", 4, 1.05)]
+)
+def test_the_first_batch(compare: Compare, method: str, workers: int, most: float) -> None:
+    def ms(cls: Any) -> float:
+        return first_batch_ms(cls, workers, method)
+
+    what = f"First batch of {workers} workers, {method}; stock"
+    assert compare(what, "ms", most, *sides(ms, OURS, STOCK))
+
+
+def test_a_later_epoch_under_forkserver(compare: Compare) -> None:
+    def ms(cls: Any) -> float:
+        multiprocessing.set_forkserver_preload(["torch", "shmloader"])
+        return [first_batch_ms(cls, 2, "forkserver") for _ in range(2)][1]
+
+    what = "First batch of 2 workers, forkserver that has imported torch; stock"
+    assert compare(what, "ms", 1.05, *sides(ms, OURS, STOCK))
+
+
+def test_starting_workers_with_many_open_files(compare: Compare, tmp_path: Path) -> None:
+    def ms(cls: Any) -> float:
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        with contextlib.ExitStack() as files:
+            for path in paths:
+                files.enter_context(open(path, "rb"))
+            return first_batch_ms(cls, 2, "fork")
+
+    for path in (paths := [tmp_path / str(number) for number in range(1000)]):
+        path.touch()
+    what = "First batch of 2 workers, fork, with 1,000 open files; stock"
+    assert compare(what, "ms", 1.25, *sides(ms, OURS, STOCK))
+
+
+@pytest.mark.parametrize("name", ["images-f32", "jpeg"])
+def test_memory_while_the_loop_is_the_bottleneck(compare: Compare, name: str) -> None:
+    """That is what training should be like, and every prefetched batch is then ready."""
+    workload = next(each for each in WORKLOADS if each.name == name)
+    dataset = workload.dataset()
+
+    def added_mib(cls: Any) -> float:
+        def loop() -> None:
+            for batch in cls(dataset, 64, sampler=range(64 * 12), num_workers=2):
+                measure.touch(batch)
+                time.sleep(0.2)
+
+        measure.isolated(loop, peaks := measure.Peaks())
+        return peaks.added_mib
+
+    what = f"Memory added by {name} with a 200 ms step; stock"
+    assert compare(what, "MiB", 1.1, *sides(added_mib, OURS, STOCK))
 
 
 def test_starting_workers_while_a_gibibyte_is_kept(compare: Compare) -> None:
@@ -98,7 +165,9 @@ def test_starting_workers_while_a_gibibyte_is_kept(compare: Compare) -> None:
         assert len(list(batches)) == 4
         return elapsed * 1000
 
-    compare("iter() of another loader with 1 GiB kept; stock", "ms", 2, *sides(ms, OURS, STOCK))
+    assert compare(
+        "iter() of another loader with 1 GiB kept; stock", "ms", 2, *sides(ms, OURS, STOCK)
+    )
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -117,4 +186,4 @@ def test_idle_loaders(compare: Compare, persistent: bool) -> None:
         return statistics.median(readings) / 2**20
 
     what = f"Shared memory of ten idle loaders{', persistent' * persistent}; of one"
-    compare(what, "MiB", 1.25, *sides(shared_mib, 10, 1))
+    assert compare(what, "MiB", 1.25, *sides(shared_mib, 10, 1))

@@ -41,17 +41,6 @@ def test_an_epoch_of_four_small_batches(compare: Compare, persistent: bool) -> N
     compare(what, "ms", 0.2 if persistent else 1, *sides(epoch_ms, OURS, STOCK))
 
 
-def test_the_first_batch_of_four_spawned_workers(compare: Compare) -> None:
-    def first_s(cls: type) -> float:
-        dataset = TensorDataset(torch.zeros(4096, 128), torch.zeros(4096))
-        began = time.perf_counter()
-        batches = iter(cls(dataset, 32, num_workers=4, multiprocessing_context="spawn"))
-        next(batches)
-        return time.perf_counter() - began
-
-    compare("First batch of four spawned workers; stock", "s", 1, *sides(first_s, OURS, STOCK))
-
-
 def test_sixteen_workers(compare: Compare) -> None:
     job = job_of("tokens", 6000)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,10 +36,13 @@ class Workload:
     batches: int  # For the checksum and the memory. A timed run goes on for as long as it needs.
     target: float  # Times stock's throughput.
     collate_fn: Callable[[list[Any]], Any] | None = None
-    over_peers: float = 1.25  # The target, in times the fastest peer's throughput.
+    over_peers: float = 1.5  # The target, in times the fastest peer's throughput.
 
     def dataset(self) -> Dataset[Any]:
-        return self.make(np.random.default_rng(0))
+        return _dataset_of(self)
+
+    def __reduce__(self) -> Any:
+        return _with_dataset, ((*WORKLOADS, *IN_PROCESS).index(self),)
 
     def index_batches(self, dataset: Dataset[Any], count: int) -> list[list[int]]:
         size = len(dataset)
@@ -48,6 +52,18 @@ class Workload:
             batches.append([index % size for index in range(start, end)])
             start = end
         return batches
+
+
+@functools.lru_cache(maxsize=1)
+def _dataset_of(workload: Workload) -> Dataset[Any]:
+    return workload.make(np.random.default_rng(0))
+
+
+def _with_dataset(position: int) -> Workload:
+    """In the baseline's server, whose forks must not each make the dataset."""
+    workload = (*WORKLOADS, *IN_PROCESS)[position]
+    workload.dataset()
+    return workload
 
 
 def _images(count: int, dtype: type) -> Callable[[np.random.Generator], Cycled]:
@@ -149,7 +165,7 @@ def _rows(rng: np.random.Generator) -> Cycled:
 WORKLOADS = (
     Workload("images-f32", _images(256, np.float32), [64], 40, 10),
     Workload("images-u8", _images(1024, np.uint8), [64], 80, 10),
-    Workload("records-torch", _records, [32], 60, 7, stack_tensors, over_peers=1.5),
+    Workload("records-torch", _records, [32], 60, 7, stack_tensors),
     Workload("records-numpy", _records, [32], 40, 15, stack_arrays),
     Workload("tokens", _tokens, [32], 500, 15),
     Workload("detection", _detection, [32], 40, 60, _two_lists),
@@ -157,7 +173,7 @@ WORKLOADS = (
     Workload(
         "varying-size", _images(1024, np.uint8), [8 + n * 37 % 113 for n in range(113)], 120, 5
     ),
-    Workload("padded", _utterances, [32], 80, 8, _pad, over_peers=1.5),
+    Workload("padded", _utterances, [32], 80, 8, _pad),
     Workload("wide-rows", _rows, [64], 50, 5),
 )
 
@@ -191,6 +207,7 @@ IN_PROCESS = (
     Workload("tokens", _tokens, [32], 200, 8),
     Workload("digits", digits, [128], 200, 5),
     Workload("images-f32", _images(1024, np.float32), [64], 20, 3),
+    Workload("images-u8", _images(1024, np.uint8), [64], 40, 2.5),
     Workload("wide-rows", _rows, [64], 50, 3),
     Workload("plain-values", _plain_values, [8], 200, 0.95),
     Workload("small-tensors", _small_tensors, [64], 200, 0.95),
