@@ -38,6 +38,7 @@ class _Pickler(pickle.Pickler):
         )
         self._placeholders, self._is_for_this_job = placeholders, is_for_this_job
         self.buffers: list[Any] = []
+        self.images: dict[int, Any] = {}  # By the position of their pixels among the buffers.
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -52,6 +53,8 @@ class _Pickler(pickle.Pickler):
             return images.StoredImage, (self._apart(pixels), *rest)
         if images.is_image(value):
             pixels, rest = images.take_apart(value)
+            if len(pixels) >= _LARGE:
+                self.images[len(self.buffers)] = value
             return images.rebuild, (self._apart(pixels), *rest)
         return NotImplemented
 
@@ -125,24 +128,44 @@ def _tensor(data: Any, name: str, shape: tuple[int, ...], strides: tuple[int, ..
     return tensor
 
 
-def _dump(value: Any, is_for_this_job: bool, has_memo: bool = True) -> tuple[bytes, list[Any]]:
+def _dump(value: Any, is_for_this_job: bool, has_memo: bool = True) -> tuple[bytes, _Pickler]:
     pickler = _Pickler(file := io.BytesIO(), is_for_this_job)
     pickler.fast = not has_memo
     torch_private.outside_modes(pickler.dump, value)
-    return file.getvalue(), pickler.buffers
+    return file.getvalue(), pickler
 
 
-def pack(value: Any, is_for_this_job: bool = True) -> Pieces:
-    """The pieces may be views of the value. Raises if it cannot be kept whole."""
-    pickled, buffers = _dump(value, is_for_this_job)
-    sizes = struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
-    pieces = [_START.pack(len(pickled), len(buffers)) + sizes + pickled]
-    end = len(pieces[0])
-    for buffer in buffers:
-        padding = -end % _ALIGNMENT
-        pieces += bytes(padding), buffer
-        end += padding + len(buffer)
-    return tuple(pieces)
+class Packed:
+    """An entry that is yet to be written. Making one raises if the value cannot be kept whole.
+
+    Until `detach`, it has views of the value, which therefore must not change.
+    """
+
+    def __init__(self, value: Any, is_for_this_job: bool) -> None:
+        self._pickled, pickler = _dump(value, is_for_this_job)
+        self._buffers, self._images = pickler.buffers, pickler.images
+
+    def detach(self) -> None:
+        self._buffers, self._images = list(map(bytes, self._buffers)), {}
+
+    def pieces(self) -> Pieces:
+        sizes = struct.pack(f"<{len(self._buffers)}Q", *map(len, self._buffers))
+        pieces = [_START.pack(len(self._pickled), len(self._buffers)) + sizes + self._pickled]
+        end = len(pieces[0])
+        for buffer in self._buffers:
+            padding = -end % _ALIGNMENT
+            pieces += bytes(padding), buffer
+            end += padding + len(buffer)
+        return tuple(pieces)
+
+    def copy(self) -> Any:
+        """A value that shares nothing with the one that was packed."""
+        # Copying an image is faster than making one from its pixels.
+        buffers = [
+            self._images.get(position) or memoryview(buffer).toreadonly()
+            for position, buffer in enumerate(self._buffers)
+        ]
+        return torch_private.outside_modes(_load, self._pickled, buffers)
 
 
 def unpack(entry: memoryview) -> Any:
@@ -156,20 +179,8 @@ def unpack(entry: memoryview) -> Any:
     return torch_private.outside_modes(_load, entry[start : start + size], buffers)
 
 
-def copy_from(pieces: Pieces) -> Any:
-    """A value that shares nothing with the one that was packed."""
-    pickled = memoryview(pieces[0])[_START.size + 8 * (len(pieces) // 2) :]
-    buffers = [memoryview(buffer).toreadonly() for buffer in pieces[2::2]]
-    return torch_private.outside_modes(_load, pickled, buffers)
-
-
-def _load(pickled: memoryview, buffers: list[memoryview]) -> Any:
+def _load(pickled: Any, buffers: list[Any]) -> Any:
     return pickle.loads(pickled, buffers=buffers)
-
-
-def detached(pieces: Pieces) -> Pieces:
-    """The same pieces, safe from changes to the value that was packed."""
-    return tuple(map(bytes, pieces))
 
 
 def fingerprint(value: Any) -> int | None:
@@ -177,10 +188,10 @@ def fingerprint(value: Any) -> int | None:
     # With a memo, a pickle depends on which equal strings are the same object. A cycle needs one.
     for has_memo in (False, True):
         try:
-            pickled, buffers = _dump(value, True, has_memo)
+            pickled, pickler = _dump(value, True, has_memo)
         except Exception:
             continue
-        return native.checksum((pickled, *buffers))
+        return native.checksum((pickled, *pickler.buffers))
     return None
 
 

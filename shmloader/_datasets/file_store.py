@@ -45,11 +45,12 @@ _OWNER = struct.Struct("<Q")  # Before each entry: its slot, plus one.
 _CRC = struct.Struct("<I")
 _RECORD_BYTES, _PAGE, _ALIGNMENT = 32, 4096, 8
 _SMALL = 32 << 10
-_PATIENCE_S = 2.0  # With a process that was stopped while it held the lock.
+_PATIENCE_S = 1.0  # With a process that may have been stopped.
 _MOST_LEFT_FREE = 1 << 30
 
 # The slots of the anonymous store, in which a process and its workers keep what they all know.
-_OPENED, _FULL, _CLOSED, _WARNED = range(4)
+_OPENED, _FULL, _CLOSED, _WARNED, _CLAIMED = range(5)
+_EVIDENCE = _CLAIMED + _EVIDENCE_COUNT
 
 # A lock on a file belongs to the whole process. By pid, because a fork may copy one that is held.
 _thread_locks: dict[int, threading.Lock] = {}
@@ -75,7 +76,7 @@ class FileStore(Store):
     def __init__(
         self, slot_count: int, max_bytes: int, directory: str, name: str, is_kept: bool
     ) -> None:
-        super().__init__(_WARNED + 1, _PAGE)
+        super().__init__(_EVIDENCE + _EVIDENCE_COUNT, 256 * _PAGE)
         self.slot_count, self._max_bytes = slot_count, max_bytes
         self.directory, self.is_kept = directory, is_kept
         self._data_start = _PAGE + -(-slot_count * _RECORD_BYTES // _PAGE) * _PAGE
@@ -110,8 +111,23 @@ class FileStore(Store):
             self._opened = _Header(bytes(noted[:8]), bytes(noted[8:]))
         return self._opened is None
 
-    def open(self, evidence: list[bytes | None]) -> None:
-        joined = b"".join((each or _UNKNOWN)[:_EVIDENCE_BYTES] for each in evidence)
+    def missing_evidence(self, count: int, may_sleep: bool) -> Iterator[int]:
+        """Workers divide the loading among them, and then do what another is slow to finish."""
+        yield from (at for at in range(count) if self._is_first(_CLAIMED + at))
+        deadline = time.monotonic() + (_PATIENCE_S if may_sleep else 0)
+        for position in range(count):
+            while self._shared.find(_EVIDENCE + position) is None:
+                if time.monotonic() < deadline:
+                    time.sleep(0.001)
+                else:
+                    yield position
+
+    def give_evidence(self, position: int, fingerprint: bytes | None) -> None:
+        self._note(_EVIDENCE + position, (fingerprint or _UNKNOWN)[:_EVIDENCE_BYTES])
+
+    def open(self) -> None:
+        given = (self._shared.find(_EVIDENCE + at) for at in range(_EVIDENCE_COUNT))
+        joined = b"".join(each or _UNKNOWN for each in given)
         with self._locked() as has_lock:
             if not self.needs_evidence():
                 return
@@ -270,9 +286,7 @@ class FileStore(Store):
     def _stop(self, reason: str) -> None:
         self._note(_FULL)
         self._note(_CLOSED)
-        token = os.urandom(8)
-        self._note(_WARNED, token)
-        if bytes(self._shared.find(_WARNED) or b"") == token:  # Only the first worker warns.
+        if self._is_first(_WARNED):
             message = (
                 f"The cache in {self.directory!r} stops filling, because {reason}. Samples that "
                 "it lacks are loaded each time."
@@ -282,6 +296,13 @@ class FileStore(Store):
     def _note(self, slot: int, value: bytes = b"") -> None:
         """The first value stays."""
         self._shared.add(slot, (value,), False)
+
+    def _is_first(self, slot: int) -> bool:
+        """True for one call, among all of this process and its workers."""
+        if self._shared.find(slot) is not None:
+            return False
+        self._note(slot, token := os.urandom(8))
+        return bytes(self._shared.find(slot) or b"") == token
 
     def takes_more(self) -> bool:
         return self._can_write and self._shared.find(_CLOSED) is None

@@ -44,7 +44,7 @@ def take_apart(image: Any) -> tuple[bytes, tuple[Any, ...]]:
 
 
 class StoredImage:
-    """An image whose pixels are still where the store has them."""
+    """An image whose pixels are still where the store has them, or in an image that is copied."""
 
     def __init__(
         self,
@@ -72,17 +72,21 @@ class StoredImage:
 
     def as_image(self) -> Any:
         if self._image is None:
-            from PIL import Image
-
-            plain = Image.new(self._mode, self._size, None)
-            plain.frombytes(self._pixels)
-            if self._palette is not None:
-                plain.putpalette(*self._palette)
-                plain.load()
+            core = self._pixels.im.copy() if is_image(self._pixels) else self._decode()
             self._image = self._class.__new__(self._class)
             vars(self._image).update(self._attributes)
-            self._image.im = plain.im
+            self._image.im = core
         return self._image
+
+    def _decode(self) -> Any:
+        from PIL import Image
+
+        plain = Image.new(self._mode, self._size, None)
+        plain.frombytes(self._pixels)
+        if self._palette is not None:
+            plain.putpalette(*self._palette)
+            plain.load()
+        return plain.im
 
 
 class LeftInStore:

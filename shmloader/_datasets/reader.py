@@ -105,7 +105,7 @@ class Reader:
         source = reads[0].source
         source.begin()
         if self.store.needs_evidence():
-            self.store.open(await self._gather_evidence(in_bulk, source.is_async[in_bulk]))
+            await self._open_store(in_bulk, source.is_async[in_bulk])
         missing = []
         for read in reads:
             self._find(read)
@@ -150,22 +150,30 @@ class Reader:
             self.store.count_read(False)
         return Unfinished(lambda: found)
 
-    async def _gather_evidence(self, in_bulk: bool, may_wait: bool) -> list[bytes | None]:
-        """Of the code, and of the first, middle and last samples. None where one is not known."""
-        evidence: list[bytes | None] = [identity.of_code(self._dataset), None, None, None]
-        count = 0 if self._freeze else self.store.slot_count
-        for position, slot in enumerate(sorted({0, count // 2, count - 1}) if count else ()):
-            read = self._locate(slot)
-            read.source.begin()
-            if read.source.is_async[in_bulk] and not may_wait:
-                continue
-            try:
-                sample = await read.source.fetch_unseen(read.index, in_bulk)
-                if sample is not None:
-                    evidence[1 + position] = entries.portable_fingerprint(sample)
-            except Exception:  # A bad sample, which the read that asks for it will report.
-                continue
-        return evidence
+    async def _open_store(self, in_bulk: bool, is_async: bool) -> None:
+        """Its evidence is the dataset's code, and the first, last and middle samples."""
+        count = self.store.slot_count
+        slots = [] if self._freeze or not count else [0, count - 1, count // 2][:count]
+        if self.store.is_kept and all(self._stamp(each, 0) for each in self._sources.values()):
+            slots = slots[:2]  # Each sample's own file is looked at too.
+        for position in self.store.missing_evidence(1 + len(slots), may_sleep=not is_async):
+            if position == 0:
+                found: bytes | None = identity.of_code(self._dataset)
+            else:
+                found = await self._fingerprint(slots[position - 1], in_bulk, is_async)
+            self.store.give_evidence(position, found)
+        self.store.open()
+
+    async def _fingerprint(self, slot: int, in_bulk: bool, is_async: bool) -> bytes | None:
+        read = self._locate(slot)
+        read.source.begin()
+        if read.source.is_async[in_bulk] and not is_async:
+            return None
+        try:
+            sample = await read.source.fetch_unseen(read.index, in_bulk)
+            return None if sample is None else entries.portable_fingerprint(sample)
+        except Exception:  # A bad sample, which the read that asks for it will report.
+            return None
 
     def _find(self, read: _Read) -> None:
         if read.slot is None:
@@ -230,43 +238,41 @@ class Reader:
     def _keep(self, read: _Read, needs_copy: bool) -> Any:
         """The copy is so that a transform cannot change the dataset's own object."""
         may_store = read.may_store and read.source.may_keep(read.sample)
-        pieces = self._pack(read, read.sample) if may_store or needs_copy else None
-        if pieces is None:
+        packed = self._pack(read, read.sample) if may_store or needs_copy else None
+        if packed is None:
             return read.sample
         if may_store:
-            self._add(read, pieces)
+            self._add(read, packed)
         if needs_copy:
             try:
-                return entries.copy_from(pieces)[1]
+                return packed.copy()[1]
             except Exception as error:
                 self._warn_once(f"it cannot be unpickled ({error})")
         return read.sample
 
     def _keep_deferred(self, read: _Read) -> Any:
         deferred = read.sample
-        pieces = self._pack(read, deferred.for_store()) if read.may_store else None
-        if pieces is None:
+        packed = self._pack(read, deferred.for_store()) if read.may_store else None
+        if packed is None:
             return read.source.complete(deferred, read.index, None)[0]
-        pieces = entries.detached(pieces)
-        sample, kept = read.source.complete(
-            deferred, read.index, lambda: entries.copy_from(pieces)[1]
-        )
+        packed.detach()  # A transform may work in place.
+        sample, kept = read.source.complete(deferred, read.index, lambda: packed.copy()[1])
         if kept is deferred:
-            self._add(read, pieces)
+            self._add(read, packed)
         elif kept is not None:
-            self._add(read, self._pack(read, sample) or pieces)
+            self._add(read, self._pack(read, sample) or packed)
         return sample
 
-    def _pack(self, read: _Read, sample: Any) -> entries.Pieces | None:
+    def _pack(self, read: _Read, sample: Any) -> entries.Packed | None:
         try:
-            return entries.pack((read.tag, sample), self.store.directory is None)
+            return entries.Packed((read.tag, sample), self.store.directory is None)
         except Exception as error:
             self._warn_once(f"it cannot be stored whole ({error})")
             return None
 
-    def _add(self, read: _Read, pieces: entries.Pieces) -> None:
+    def _add(self, read: _Read, packed: entries.Packed) -> None:
         if read.slot is not None:
-            self.store.add(read.slot, pieces, read.replaces)
+            self.store.add(read.slot, packed.pieces(), read.replaces)
 
     def _warn_once(self, reason: str) -> None:
         if not self._has_warned:

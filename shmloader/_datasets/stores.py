@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shmloader._base import cgroups, native
@@ -50,8 +51,15 @@ class Store:
         """Whether `open` has yet to be called, by this process or one that shares the store."""
         return False
 
-    def open(self, evidence: list[bytes | None]) -> None:
-        """Takes fingerprints of the dataset, which entries from elsewhere must have had too."""
+    def missing_evidence(self, count: int, may_sleep: bool) -> Iterator[int]:
+        """The positions below `count` for which the caller must `give_evidence`."""
+        return iter(())
+
+    def give_evidence(self, position: int, fingerprint: bytes | None) -> None:
+        """Entries from elsewhere must have had the same. None agrees with any."""
+
+    def open(self) -> None:
+        """Judges those entries by the evidence."""
 
     def find(self, slot: int) -> memoryview | None:
         """A read-only view is valid while the store lives. A writable one is the caller's own."""

@@ -133,7 +133,8 @@ def test_a_pil_image_is_kept_whole(name):
         return form, pixels, details, dict(image.getexif()), image.info
 
     cached = CachedDataset(Computed(1, lambda _: IMAGES[name]()), 1 << 20)
-    assert [look(cached[0]), look(cached[0])] == [look(IMAGES[name]())] * 2
+    copying = CachedDataset(cached.dataset, 1 << 20, look)
+    assert [look(cached[0]), look(cached[0]), copying[0]] == [look(IMAGES[name]())] * 3
     assert is_hit(cached, 0)
 
 

@@ -387,7 +387,9 @@ def test_a_file_of_format_1_is_read(tmp_path):
     )
     path.chmod(0o600)
     store = file_store.FileStore(4, 1 << 20, str(tmp_path), "fixture", is_kept=True)
-    store.open([bytes([number + 1]) * 32 for number in range(4)])
+    for number in range(4):
+        store.give_evidence(number, bytes([number + 1]) * 32)
+    store.open()
     assert_same([entries.unpack(store.find(slot))[1] for slot in range(3)], stored_samples())
     assert store.find(3) is None
 
