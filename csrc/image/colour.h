@@ -44,7 +44,16 @@ SHMLOADER_INLINE int32_t blend(int32_t value, float level, float factor) {
 }
 
 SHMLOADER_INLINE void blend_bytes(uint8_t* bytes, int64_t count, float level, float factor) {
-  for (int64_t i = 0; i < count; ++i) {
+  // By words, a vector's lanes need no widening and narrowing.
+  for (int64_t i = 0; i < count / 4; ++i) {
+    uint32_t word, blended = 0;
+    std::memcpy(&word, bytes + 4 * i, 4);
+    for (int shift = 0; shift < 32; shift += 8) {
+      blended |= static_cast<uint32_t>(blend(word >> shift & 255, level, factor)) << shift;
+    }
+    std::memcpy(bytes + 4 * i, &blended, 4);
+  }
+  for (int64_t i = count / 4 * 4; i < count; ++i) {
     bytes[i] = static_cast<uint8_t>(blend(bytes[i], level, factor));
   }
 }

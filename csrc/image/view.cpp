@@ -9,26 +9,28 @@ namespace shmloader::image {
 namespace {
 
 template <class Item>
-void look_up_items(const View& view, const void* items, bool as_planes, Item* __restrict out) {
+void look_up_run(const uint8_t* in, int64_t count, int64_t step, const Item* table, Item* out,
+                 int64_t out_step) {
+#pragma GCC unroll 8
+  for (int64_t x = 0; x < count; ++x) {
+    Item item = table[in[x * step]];
+    asm("" : "+r"(item));  // Keeps the loop scalar: building vectors of the items is slower.
+    out[x * out_step] = item;
+  }
+}
+
+template <class Item>
+void look_up_items(const View view, const void* items, bool as_planes, Item* out) {
   Item table[3][256];
   std::memcpy(table, items, view.channels * sizeof table[0]);
-  const int64_t width = view.width, step = view.step, plane = view.height * width;
-  const int64_t green = view.channel_stride, blue = 2 * view.channel_stride;
+  const int64_t width = view.width;
   for (int64_t y = 0; y < view.height; ++y) {
-    const uint8_t* in = view.row(y);
-    if (view.channels == 1) {
-      for (int64_t x = 0; x < width; ++x) *out++ = table[0][in[x * step]];
-    } else if (as_planes) {
-      for (int64_t x = 0; x < width; ++x, ++out) {
-        out[0] = table[0][in[x * step]];
-        out[plane] = table[1][in[x * step + green]];
-        out[2 * plane] = table[2][in[x * step + blue]];
-      }
-    } else {
-      for (int64_t x = 0; x < width; ++x, out += 3) {
-        out[0] = table[0][in[x * step]];
-        out[1] = table[1][in[x * step + green]];
-        out[2] = table[2][in[x * step + blue]];
+    for (int64_t c = 0; c < view.channels; ++c) {
+      const uint8_t* in = view.row(y) + c * view.channel_stride;
+      if (as_planes || view.channels == 1) {
+        look_up_run(in, width, view.step, table[c], out + (c * view.height + y) * width, 1);
+      } else {
+        look_up_run(in, width, view.step, table[c], out + y * width * 3 + c, 3);
       }
     }
   }

@@ -39,11 +39,6 @@ std::string_view view_of_arrow(PyObject* capsule) {
   return {reinterpret_cast<const char*>(array->buffers[1]), static_cast<size_t>(array->length)};
 }
 
-tensors::Inspected inspect(PyObject* tensor) {
-  require(tensors::is_plain(tensor), "a tensor must be an ordinary one in CPU memory");
-  return std::move(tensors::inspect(py::Ref(PyTuple_Pack(1, tensor)).get())[0]);
-}
-
 // The image to be edited. The caller's arguments keep it alive.
 struct Source {
   explicit Source(PyObject* source) {
@@ -57,7 +52,8 @@ struct Source {
       }
       read_strided(leaf, 0, 1, 2);
     } else {
-      tensor = inspect(source);
+      require(tensors::is_plain(source), "a tensor must be an ordinary one in CPU memory");
+      tensor = std::move(tensors::inspect(py::Ref(PyTuple_Pack(1, source)).get())[0]);
       read_strided(tensor.leaf, 1, 2, 0);
     }
   }
@@ -167,27 +163,23 @@ void render(const View& source, PyObject* edit_list, int64_t pixel_count, Write 
     require(result.height * result.width == pixel_count, "the output must fit the edited image");
     write(result);
   };
+  image::require_size(source.height, source.width);
   if (std::max(pixel_count, source.height * source.width) < kPixelsWorthTheGil) return work();
   py::without_gil(work);
 }
 
-py::Ref render_tensor(PyObject* arguments) {
-  PyObject *image, *edits, *items, *tensor;
-  py::parse(arguments, "OO!SO", &image, &PyList_Type, &edits, &items, &tensor);
+py::Ref render_values(PyObject* arguments) {
+  PyObject *image, *edits, *items;
+  unsigned long long address;
+  long long pixel_count;
+  int as_planes;
+  py::parse(arguments, "OO!SKLp", &image, &PyList_Type, &edits, &items, &address, &pixel_count,
+            &as_planes);
   const Source source(image);
-  const tensors::Inspected output = inspect(tensor);
-  const Leaf& out = output.leaf;
   const std::string_view table = py::view_of(items);
-  const int64_t channels = source.view.channels, item_size = out.item_size;
-  require(out.sizes.size() == 3 && out.sizes[0] == channels &&
-              static_cast<int64_t>(table.size()) == channels * 256 * item_size,
-          "the table and the output must have the image's channels");
-  const int64_t height = out.sizes[1], width = out.sizes[2];
-  const bool as_planes = out.is_c_contiguous();
-  require(as_planes || out.strides == Dims{item_size, width * 3 * item_size, 3 * item_size},
-          "the output must have no gaps");
-  render(source.view, edits, height * width, [&](const View& result) {
-    image::look_up(result, {table.data(), item_size}, as_planes, out.data);
+  render(source.view, edits, pixel_count, [&](const View& result) {
+    const int64_t item_size = static_cast<int64_t>(table.size()) / (256 * result.channels);
+    image::look_up(result, {table.data(), item_size}, as_planes, reinterpret_cast<void*>(address));
   });
   return py::none();
 }
@@ -232,7 +224,7 @@ py::Ref use_image_kernels(PyObject* arguments) {
 }  // namespace
 
 void add_image_functions(PyObject* module) {
-  static PyMethodDef functions[] = {py::function<render_tensor>("render_tensor"),
+  static PyMethodDef functions[] = {py::function<render_values>("render_values"),
                                     py::function<render_bytes>("render_bytes"),
                                     py::function<image_kernels>("image_kernels"),
                                     py::function<use_image_kernels>("use_image_kernels"),

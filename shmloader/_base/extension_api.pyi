@@ -188,8 +188,10 @@ def find_open_files() -> bytes:
 def reopen_files(found: bytes, /) -> tuple[dict[int, int], bool]:
     """Returns the inherited openings that it kept, by descriptor, and whether any has a lock."""
 
-def render_tensor(source: Any, edits: list[Any], table: bytes, out: torch.Tensor, /) -> None:
-    """Edits an 8-bit image, and writes each value's item of `table` to the dense tensor `out`.
+def render_values(
+    source: Any, edits: list[Any], table: bytes, address: int, pixel_count: int, as_planes: bool, /
+) -> None:
+    """Edits an 8-bit image, and writes each value's item of `table` to `address`, without gaps.
 
     `source` is a CHW tensor, an HW or HWC array, or (bytes or Arrow capsule, height, width,
     channels) with four bytes to a colour pixel. Each edit is one of

@@ -144,13 +144,11 @@ def modes_set_aside() -> Iterator[None]:
             torch.overrides._push_mode(mode)
 
 
-def is_hooked(state: dict[str, Any]) -> bool:
-    """Whether calling the module with this `__dict__` does more than its `forward`."""
-    return bool(
-        state.get("_forward_hooks")
-        or state.get("_forward_pre_hooks")
-        or state.get("_compiled_call_impl")
-    )
+def hooks_in(state: dict[str, Any]) -> list[Any]:
+    """Of the module with this `__dict__`. If all are empty, calling it only calls `forward`."""
+    hooks = [state[name] for name in ("_forward_hooks", "_forward_pre_hooks") if name in state]
+    compiled = state.get("_compiled_call_impl")
+    return hooks if compiled is None else [*hooks, [compiled]]
 
 
 def all_modules_are_hooked() -> bool:

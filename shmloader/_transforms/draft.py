@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from torchvision import tv_tensors
 
 from . import pillow, tables
 from .tables import Form
+
+Edit = tuple[Any, ...]  # As `native.render_values` takes it.
 
 _LONGEST_SIDE = 65535
 _PIL_FORMS = {channels: Form(Image.Image, channels) for channels in (1, 3)}
@@ -82,7 +83,7 @@ def _blank(channels: int, height: int, width: int) -> torch.Tensor:
 
 
 class Draft:
-    """Edits come first, then conversions. `form`, `height` and `width` are those between them.
+    """`form`, `height` and `width` are those of the image after the edits so far.
 
     For a tensor it also follows what torch would do to the strides.
     """
@@ -90,57 +91,39 @@ class Draft:
     def __init__(self, source: Any, form: Form, height: int, width: int) -> None:
         self._source = source
         self.form, self.height, self.width = form, height, width
-        self.is_tensor = form.kind is not Image.Image and form.kind is not np.ndarray
-        self._edits: list[tuple[Any, ...]] = []
-        self._conversions: list[Callable[[Any], Any]] = []
-        self._settings: tuple[Hashable, ...] = ()
+        self.is_pil = form.kind is Image.Image
+        self._edits: list[Edit] = []
         self._keeps_info = True
-        # Crops of a tensor are views. These follow the last edit that makes a tensor of this size.
-        self._views: list[tuple[Any, ...]] = []
-        self._whole = height, width
-        self._becomes: Form | None = None  # The tensor that the conversions only move it into.
+        # A tensor's crops are views. So many edits made the tensor that they view, of this size.
+        self._base = 0, height, width
 
     @property
-    def is_untouched(self) -> bool:
-        return not self._edits and not self._conversions
+    def is_regular(self) -> bool:
+        """Whether it is a tensor with no dimension of size one, whose stride could be anything."""
+        kind, channels, _ = self.form
+        return issubclass(kind, torch.Tensor) and min(channels, self.height, self.width) > 1
 
     def blank(self) -> torch.Tensor:
         """An image of this size without pixels, for torchvision to draw parameters for."""
         return _blank(self.form.channels, self.height, self.width)
 
-    def prepare_to_edit(self) -> None:
-        is_regular = self.form.channels > 1 and self.height > 1 and self.width > 1
-        if self._becomes is not None and is_regular:
-            self.form, self._becomes = self._becomes, None
-            self._conversions, self._settings = [], ()
-            if not self.is_tensor:
-                self.is_tensor, self._views, self._whole = True, [], (self.height, self.width)
-        if self._conversions or self.form.kind is np.ndarray:
-            raise Unfused("its input is no 8-bit image")
-        if self.is_tensor and not is_regular:
-            raise Unfused("torch gives a dimension of size one no regular stride")
-
     def require_size(self, height: int, width: int) -> None:
-        if not is_within_limits(height, width) or (self.is_tensor and min(height, width) < 2):
+        if not is_within_limits(height, width) or (not self.is_pil and min(height, width) == 1):
             raise Unfused("its result is too small or too large")
 
     def crop(self, top: int, left: int, height: int, width: int) -> None:
-        self._load()
-        edit = ("crop", top, left, height, width)
+        self._add(("crop", top, left, height, width))
         self.height, self.width = height, width
-        if self.is_tensor:
-            self._views.append(edit)
-        self._edits.append(edit)
 
     def flip(self, edit: str) -> None:
         self._remake((edit,), self.height, self.width)
 
     def pad(self, sides: tuple[int, ...], border: str, fill: tuple[int, ...]) -> None:
         left, top, right, bottom = sides
-        height, width = top + self.height + bottom, left + self.width + right
-        self._remake(("pad", *sides, border, fill), height, width)
+        edit = ("pad", left, top, right, bottom, border, fill)
+        self._remake(edit, top + self.height + bottom, left + self.width + right)
         self._keeps_info = False
-        if self.is_tensor:
+        if not self.is_pil:
             self.form = self.form._replace(is_planar=True)
 
     def resize(self, height: int, width: int, name: str, order: pillow.PassOrder | None) -> None:
@@ -149,7 +132,7 @@ class Draft:
             return
         if order is None:
             manner = "torch", False
-            if self.width != self._whole[1] and self.height > 1:  # Its rows have gaps.
+            if self.width != self._base[2] and self.height > 1:  # There are gaps between its rows.
                 self.form = self.form._replace(is_planar=True)
         else:
             manner = "pillow", order(self.height, self.width, height, width)
@@ -162,73 +145,72 @@ class Draft:
         if edit != "saturation":
             self._keeps_info = False
 
-    def convert(self, step: Callable[[Any], Any], settings: Hashable, into: type | None) -> None:
-        """`into` is the class of tensor, if the step does no more than move an image into one."""
-        self._load()
-        self._becomes = None
-        if into is not None and not self._conversions:
-            if self.form.kind is Image.Image:
-                self._becomes = Form(into, self.form.channels)
-            elif into is tv_tensors.Image:
-                is_planar = self.form.is_planar or not self.is_tensor
-                self._becomes = Form(into, self.form.channels, is_planar)
-        self._conversions.append(step)
-        self._settings += (settings,)
+    def move_into(self, kind: type) -> None:
+        """As PILToTensor does for Tensor, and ToImage for torchvision's Image."""
+        old_kind, channels, is_planar = self.form
+        if min(channels, self.height, self.width) == 1 or (
+            kind is torch.Tensor and not self.is_pil
+        ):
+            raise Unfused("no kernel for this input")
+        if not issubclass(old_kind, torch.Tensor):
+            self._load()
+            self._base = len(self._edits), self.height, self.width
+        self.form = Form(kind, channels, is_planar or old_kind is np.ndarray)
+        self.is_pil = False
+
+    def look_up(self, table: tables.Table) -> torch.Tensor:
+        return table.render(self._memory(), _without_waste(self._edits), self.height, self.width)
 
     def finish(self) -> Any:
-        if self._conversions and self.height > 1 and self.width > 1:
-            table = tables.table_for(self.form, self._conversions, self._settings)
-            if table is not None:
-                return table.render(*self._job(self._edits), self.height, self.width)
-        value = self._as_tensor() if self.is_tensor else self._as_image()
-        for step in self._conversions:
-            value = step(value)
-        return value
+        """What the steps so far would have returned."""
+        source, is_image = self._source, isinstance(self._source, Image.Image)
+        if issubclass(self.form.kind, torch.Tensor):
+            return self._as_tensor()
+        if not self._edits and (is_image or not self.is_pil):
+            return source
+        edits = _without_waste(self._edits)
+        image = pillow.render(self._memory(), edits, self.form.channels, self.height, self.width)
+        if is_image and self._keeps_info:
+            image.info = source.info.copy()
+        return image
 
     def _load(self) -> None:
         """A damaged file raises where it would have: after the first step's draws."""
-        if isinstance(self._source, Image.Image) and self.is_untouched:
+        if not self._edits and isinstance(self._source, Image.Image):
             self._source.load()
 
-    def _remake(self, edit: tuple[Any, ...], height: int, width: int) -> None:
+    def _add(self, edit: Edit) -> None:
         self._load()
         self._edits.append(edit)
-        self._whole = self.height, self.width = height, width
-        self._views = []
 
-    def _job(self, edits: list[tuple[Any, ...]]) -> tuple[Any, list[tuple[Any, ...]]]:
+    def _remake(self, edit: Edit, height: int, width: int) -> None:
+        self._add(edit)
+        self.height, self.width = height, width
+        self._base = len(self._edits), height, width
+
+    def _memory(self) -> Any:
         source = self._source
         if isinstance(source, Image.Image):
-            source = pillow.memory_of(source)
-        elif type(source) is not np.ndarray:
-            source = _bare(source)
-        return source, _without_waste(edits) if len(edits) > 1 else edits
-
-    def _as_image(self) -> Any:
-        is_image = isinstance(self._source, Image.Image)
-        if not self._edits and (is_image or self.form.kind is np.ndarray):
-            return self._source
-        image = pillow.render(*self._job(self._edits), self.form.channels, self.height, self.width)
-        if is_image and self._keeps_info:
-            image.info = self._source.info.copy()
-        return image
+            return pillow.memory_of(source)
+        return source if type(source) is np.ndarray else _bare(source)
 
     def _as_tensor(self) -> torch.Tensor:
-        edits = self._edits[: len(self._edits) - len(self._views)]
+        count, height, width = self._base
         tensor: torch.Tensor
-        if edits or not isinstance(self._source, torch.Tensor):
+        if count or not isinstance(self._source, torch.Tensor):
             table = tables.identity(self.form._replace(kind=torch.Tensor))
-            tensor = table.render(*self._job(edits), *self._whole)
+            edits = _without_waste(self._edits[:count])
+            tensor = table.render(self._memory(), edits, height, width)
         else:
             tensor = self._source
-        for _, top, left, height, width in self._views:
+        for _, top, left, height, width in self._edits[count:]:
             tensor = _bare(tensor)[:, top : top + height, left : left + width]
         return tensor if type(tensor) is self.form.kind else tensor.as_subclass(self.form.kind)
 
 
-def _without_waste(edits: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+def _without_waste(edits: list[Edit]) -> list[Edit]:
     """A resize computes only what the crops after it keep."""
-    merged: list[tuple[Any, ...]] = []
+    merged: list[Edit] = []
     for edit in edits:
         if edit[0] == "crop" and merged and merged[-1][0] == "resize":
             *resize, top, left, _, _ = merged[-1]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmloader._base import AVAILABLE, torch_private
+
+if TYPE_CHECKING:
+    from .program import Program
 
 
 def fuse(transform: Callable[..., Any]) -> Fused:
@@ -24,29 +25,36 @@ def fuse(transform: Callable[..., Any]) -> Fused:
         raise TypeError(f"fuse takes a transform, such as Compose([...]), not {transform!r}")
     if isinstance(transform, Fused):
         return transform
-    if _can_run_natively():
-        _module("outline").outline(transform, probing=True)  # Forked workers inherit the findings.
-    return Fused(transform)
+    fused = Fused(transform)
+    fused._current_program()  # Its probes run now, so that forked workers need not repeat them.
+    return fused
 
 
 def can_fuse(transform: object) -> bool:
     """Whether `fuse` would make it faster. This calls nothing of the user's."""
     if not (AVAILABLE and _has_torchvision()):
         return False
-    return any(line.gains for line in _module("outline").outline(transform, probing=False))
+    from .plan import Plan
+
+    return Plan(transform, probing=False).gains
 
 
 class Fused:
     """Its public attributes, such as `transforms`, are those of the original."""
 
-    __wrapped__: Callable[..., Any]
+    # The program is a cache. Out of `__dict__`, it is no part of the object's state.
+    __slots__ = ("__dict__", "__weakref__", "_program")
 
     def __init__(self, transform: Callable[..., Any]) -> None:
         self.__wrapped__ = transform
+        self._program: Program | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fused, (None,), vars(self)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if len(inputs) == 1 and not named and _can_run_natively():
-            return _module("runner").run(self.__wrapped__, inputs[0])
+        if len(inputs) == 1 and not named and (program := self._current_program()):
+            return program.run(inputs[0])
         return self.__wrapped__(*inputs, **named)
 
     def _from_pixels(self, pixels: np.ndarray[Any, Any]) -> Any:
@@ -54,9 +62,22 @@ class Fused:
 
         NotImplemented, with no random number drawn, if the first step needs the image itself.
         """
-        if not _can_run_natively():
-            return NotImplemented
-        return _module("runner").run_on_pixels(self.__wrapped__, pixels)
+        program = self._current_program()
+        return program.run_on_pixels(pixels) if program else NotImplemented
+
+    def _current_program(self) -> Program | None:
+        """None while a mode or a hook would miss the calls that fusing leaves out."""
+        if torch_private.modes_can_change_operators() or torch_private.all_modules_are_hooked():
+            return None
+        program = self._program
+        if program and program.plan.transform is self.__wrapped__ and program.plan.is_current():
+            return program
+        if not (AVAILABLE and _has_torchvision()):
+            return None
+        from .program import Program
+
+        self._program = program = Program(self.__wrapped__)
+        return program
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -70,27 +91,16 @@ class Fused:
             setattr(self.__wrapped__, name, value)
 
     def __repr__(self) -> str:
-        if not (AVAILABLE and _has_torchvision()):
-            reason = "not a torchvision transform" if AVAILABLE else "no kernels for this system"
-            return f"fuse({self.__wrapped__!r})  # as it is: {reason}"
-        lines = _module("outline").outline(self.__wrapped__, probing=True)
-        return "\n".join(["fuse(", *(f"    {line}" for line in lines), ")"])
+        if program := self._current_program():
+            return "\n    ".join(["fuse(", *program.plan.lines()]) + "\n)"
+        if not AVAILABLE:
+            reason = "no kernels on this system"
+        elif not _has_torchvision():
+            reason = "no kernel"
+        else:
+            reason = "a torch mode or a global hook is active"
+        return f"fuse(\n    {type(self.__wrapped__).__name__}: as it is ({reason})\n)"
 
 
 def _has_torchvision() -> bool:
     return "torchvision.transforms" in sys.modules
-
-
-def _can_run_natively() -> bool:
-    """Not while something watches or changes the operators and calls that fusing leaves out."""
-    return (
-        AVAILABLE
-        and _has_torchvision()
-        and not torch_private.modes_can_change_operators()
-        and not torch_private.all_modules_are_hooked()
-    )
-
-
-@functools.cache
-def _module(name: str) -> Any:
-    return importlib.import_module(f".{name}", __package__)

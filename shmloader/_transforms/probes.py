@@ -11,9 +11,8 @@ import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from . import containers, pillow, tables
+from . import pillow, rules, tables
 from .draft import Unfused, draft_of
-from .rules import Rule, remembering
 from .tables import Form
 
 _SIZES = (61, 22), (23, 58), (32, 32)
@@ -47,21 +46,23 @@ def _agree(ours: Callable[[Any], Any], theirs: Callable[[Any], Any], image: Any,
     )
 
 
-def _fused(rule: Rule, step: Any, image: Any) -> Any:
+def _fused(rule: rules.Edit, step: Any, image: Any) -> Any:
     draft = draft_of(image)
     assert draft is not None
-    rule.apply(step, draft)
+    rule.apply(step, rule.read(step), draft)
     return draft.finish()
 
 
 @functools.cache
-def is_exact(rule: Rule, on_tensor: bool) -> bool:
+def is_exact(rule: rules.Edit, on_tensor: bool) -> bool:
     forms = _TENSOR_FORMS if on_tensor else _PIL_FORMS
     images = [form.holding(pillow.noise(form.channels, *size)) for form in forms for size in _SIZES]
     seeds, compared = itertools.count(), 0
     try:
         for arguments in rule.examples:
             step = rule.step_class(**arguments)
+            if on_tensor and not rule.takes_tensors(step):
+                continue
             for image in images:
                 try:
                     if not _agree(functools.partial(_fused, rule, step), step, image, next(seeds)):
@@ -74,11 +75,11 @@ def is_exact(rule: Rule, on_tensor: bool) -> bool:
     return compared > 0
 
 
-@remembering
-def applies_alike(random_apply: type) -> bool:
+@functools.cache
+def applies_alike(random_apply: Any) -> bool:
     step = random_apply([torch.neg], p=0.4)
 
     def ours(value: torch.Tensor) -> torch.Tensor:
-        return -value if containers.draws_its_turn(step) else value
+        return -value if rules.draws_its_turn(random_apply, 0.4) else value
 
     return all(_agree(ours, step, torch.ones(1), seed) for seed in range(8))

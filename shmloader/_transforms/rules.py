@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torchvision import transforms, tv_tensors
@@ -13,7 +13,6 @@ from torchvision.transforms import InterpolationMode
 from . import pillow, settings
 from .draft import Draft, Unfused
 
-_T = TypeVar("_T")
 _EXAMPLE_FILTERS = InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, InterpolationMode.NEAREST
 _EXAMPLE_BORDERS = "edge", "reflect", "symmetric"
 
@@ -21,19 +20,13 @@ _EXAMPLE_BORDERS = "edge", "reflect", "symmetric"
 class Rule:
     """For one class of step, in `transforms` or in `transforms.v2`."""
 
-    # Arguments of the steps that are compared with torchvision at first use.
-    examples: ClassVar[Sequence[dict[str, Any]]] = ()
-    # Whether it alone makes fusing worth while.
-    gains = False
+    gains = False  # Whether it alone makes fusing worth while.
 
     def __init__(self, step_class: type, is_v2: bool) -> None:
         self.step_class, self.is_v2 = step_class, is_v2
 
-    def read(self, step: Any, on_tensor: bool) -> Any:
+    def read(self, step: Any) -> Any:
         """The step's settings, or `Unfused`. It runs none of the user's code."""
-
-    def apply(self, step: Any, draft: Draft) -> None:
-        raise NotImplementedError
 
 
 def draw_against(p: float) -> int:
@@ -45,24 +38,34 @@ def draw_against(p: float) -> int:
     return int(bool(draw > p)) - int(bool(draw < p))
 
 
+def draws_its_turn(random_apply: type, p: float) -> bool:
+    """The two versions of RandomApply differ when the draw equals `p`."""
+    sign = draw_against(p)
+    return sign < 0 or (sign == 0 and random_apply is transforms.RandomApply)
+
+
 class Edit(Rule):
     """Takes an 8-bit image and gives one."""
 
-    def read(self, step: Any, on_tensor: bool) -> Any:
-        if on_tensor and not self.is_v2:
-            raise Unfused("on tensors, only the steps of transforms.v2 are fused")
+    # Arguments of the steps that are compared with torchvision at first use.
+    examples: ClassVar[Sequence[dict[str, Any]]]
+
+    def takes_tensors(self, step: Any) -> bool:
+        return self.is_v2
+
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
+        raise NotImplementedError
 
 
 class HorizontalFlip(Edit):
-    examples = ({"p": 0.0}, {"p": 0.4}, {"p": 1.0})
+    examples = ({"p": 0.4}, {"p": 1.0})
     edit = "flip_left_right"
 
-    def read(self, step: Any, on_tensor: bool) -> float:
-        super().read(step, on_tensor)
+    def read(self, step: Any) -> float:
         return settings.chance(step)
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        if draw_against(self.read(step, draft.is_tensor)) < 0:
+    def apply(self, step: Any, read: float, draft: Draft) -> None:
+        if draw_against(read) < 0:
             draft.flip(self.edit)
 
 
@@ -73,12 +76,11 @@ class VerticalFlip(HorizontalFlip):
 class _Resizing(Edit):
     gains = True
 
-    def read_filter(self, step: Any, on_tensor: bool) -> str:
-        super().read(step, on_tensor)
-        name = settings.filter_name(step, self._takes_names)
-        if on_tensor and (name == "nearest" or not step.antialias):
-            raise Unfused("on tensors, only antialiased resizing is fused")
-        return name
+    def takes_tensors(self, step: Any) -> bool:
+        return self.is_v2 and step.antialias is True and self.read_filter(step) != "nearest"
+
+    def read_filter(self, step: Any) -> str:
+        return settings.filter_name(step, self._takes_names)
 
     @functools.cached_property
     def _takes_names(self) -> bool:
@@ -87,7 +89,7 @@ class _Resizing(Edit):
 
     @staticmethod
     def order(draft: Draft) -> pillow.PassOrder | None:
-        if draft.is_tensor:
+        if not draft.is_pil:
             return None
         if (order := pillow.pass_order()) is None:
             raise Unfused("the installed Pillow resizes differently")
@@ -101,14 +103,14 @@ class Resize(_Resizing):
         {"size": 30, "max_size": 41},
     )
 
-    def read(self, step: Any, on_tensor: bool) -> tuple[tuple[int, ...], int | None, str]:
+    def read(self, step: Any) -> tuple[tuple[int, ...], int | None, str]:
         size, longest = settings.whole_numbers("size", step.size, (1, 2), 1), step.max_size
         if longest is not None and (type(longest) is not int or size[1:] or longest <= size[0]):
             raise Unfused("its max_size does not go with its size")
-        return size, longest, self.read_filter(step, on_tensor)
+        return size, longest, self.read_filter(step)
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        size, longest, name = self.read(step, draft.is_tensor)
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
+        size, longest, name = read
         if len(size) == 2:
             height, width = size
         else:
@@ -127,15 +129,15 @@ class RandomResizedCrop(_Resizing):
         {"size": 12, "ratio": (0.1, 10.0)},
     )
 
-    def read(self, step: Any, on_tensor: bool) -> tuple[tuple[int, ...], str]:
-        return settings.size(step), self.read_filter(step, on_tensor)
+    def read(self, step: Any) -> tuple[tuple[int, ...], str, tuple[float, float]]:
+        return settings.size(step), self.read_filter(step), settings.ratio(step)
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        (height, width), name = self.read(step, draft.is_tensor)
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
+        (height, width), name, (narrowest, widest) = read
         draft.require_size(height, width)
         order = self.order(draft)
         # If ten draws fail, the crop's side comes from the ratio, and must not round to nothing.
-        if draft.width / min(step.ratio) <= 0.5 or draft.height * max(step.ratio) <= 0.5:
+        if draft.width / narrowest <= 0.5 or draft.height * widest <= 0.5:
             raise Unfused("its crop may be empty")
         if self.is_v2:
             box = step.make_params([draft.blank()])
@@ -148,17 +150,16 @@ class RandomResizedCrop(_Resizing):
 class CenterCrop(Edit):
     examples = ({"size": 10}, {"size": (13, 15)}, {"size": (40, 7)}, {"size": (65, 68)})
 
-    def read(self, step: Any, on_tensor: bool) -> tuple[int, ...]:
-        super().read(step, on_tensor)
+    def read(self, step: Any) -> tuple[int, ...]:
         return settings.size(step)
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        height, width = self.read(step, draft.is_tensor)
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
+        height, width = read
         draft.require_size(height, width)
         rows, columns = max(0, height - draft.height), max(0, width - draft.width)
         if rows or columns:
             draft.require_size(draft.height + rows, draft.width + columns)
-            if draft.is_tensor:
+            if not draft.is_pil:
                 raise Unfused("it pads a tensor")
             sides = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
             draft.pad(sides, "constant", (0, 0, 0))
@@ -167,18 +168,18 @@ class CenterCrop(Edit):
 
 
 class _Padding(Edit):
-    def read_border(self, step: Any, on_tensor: bool) -> tuple[str, tuple[int, ...]]:
-        super().read(step, on_tensor)
+    def read_border(self, step: Any) -> tuple[str, tuple[int, ...]]:
         border, fill = settings.border(step), step.fill
         if self.is_v2:  # It reads its own copy, which maps classes of input to fills.
             fills = vars(step).get("_fill")
             if type(fills) is not dict or list(fills) != ["others"]:
                 raise Unfused("its fill depends on the input's class")
             fill = fills["others"]
-        levels = settings.fill(fill)
-        if on_tensor and (border != "constant" or type(fill) is list):
-            raise Unfused("on tensors, only padding with one number is fused")
-        return border, levels
+        return border, settings.fill(fill)
+
+    def takes_tensors(self, step: Any) -> bool:
+        border, fill = self.read_border(step)
+        return self.is_v2 and border == "constant" and len(fill) == 1
 
     @staticmethod
     def require_room(draft: Draft, sides: Sequence[int], border: str, fill: Sequence[int]) -> None:
@@ -199,11 +200,11 @@ class Pad(_Padding):
         *({"padding": (1, 2, 3, 4), "padding_mode": mode} for mode in _EXAMPLE_BORDERS),
     )
 
-    def read(self, step: Any, on_tensor: bool) -> tuple[tuple[int, ...], str, tuple[int, ...]]:
-        return settings.sides(step.padding), *self.read_border(step, on_tensor)
+    def read(self, step: Any) -> tuple[tuple[int, ...], str, tuple[int, ...]]:
+        return settings.sides(step.padding), *self.read_border(step)
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        sides, border, fill = self.read(step, draft.is_tensor)
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
+        sides, border, fill = read
         self.require_room(draft, sides, border, fill)
         draft.pad(sides, border, (fill * 3)[:3])
 
@@ -216,15 +217,15 @@ class RandomCrop(_Padding):
         {"size": (35, 30), "pad_if_needed": True},
     )
 
-    def read(self, step: Any, on_tensor: bool) -> tuple[Any, ...]:
+    def read(self, step: Any) -> tuple[Any, ...]:
         sides = None if step.padding is None else settings.sides(step.padding)
         if sides and self.is_v2:  # It keeps them in another order.
             left, right, top, bottom = settings.whole_numbers("padding", step.padding, (4,), 0)
             sides = left, top, right, bottom
-        return settings.size(step), sides, *self.read_border(step, on_tensor)
+        return settings.size(step), sides, *self.read_border(step)
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        (height, width), sides, border, fill = self.read(step, draft.is_tensor)
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
+        (height, width), sides, border, fill = read
         left, top, right, bottom = sides or (0, 0, 0, 0)
         rows = max(0, height - (top + draft.height + bottom))
         columns = max(0, width - (left + draft.width + right))
@@ -260,9 +261,10 @@ class ColorJitter(Edit):
     gains = True
     _EDITS = "brightness", "contrast", "saturation", "hue"
 
-    def read(self, step: Any, on_tensor: bool) -> None:
-        if on_tensor:
-            raise Unfused("on tensors it has other arithmetic")
+    def takes_tensors(self, step: Any) -> bool:
+        return False  # On them it has other arithmetic.
+
+    def read(self, step: Any) -> None:
         for name in self._EDITS:
             bounds = getattr(step, name)
             least, most = (-0.5, 0.5) if name == "hue" else (0, 1e30)
@@ -272,8 +274,7 @@ class ColorJitter(Edit):
             ):
                 raise Unfused(f"its {name} is no usual range")
 
-    def apply(self, step: Any, draft: Draft) -> None:
-        self.read(step, draft.is_tensor)
+    def apply(self, step: Any, read: Any, draft: Draft) -> None:
         if self.is_v2:
             drawn = step.make_params([draft.blank()])
             order, factors = drawn["fn_idx"], [drawn[f"{name}_factor"] for name in self._EDITS]
@@ -290,16 +291,7 @@ class Conversion(Rule):
     """Acts on each value alone. Its table is checked against it, so it needs no examples."""
 
     into: type | None = None  # The class of tensor, if it only moves an image into one.
-
-    def read(self, step: Any, on_tensor: bool) -> Hashable:
-        return None
-
-    def apply(self, step: Any, draft: Draft) -> None:
-        draft.convert(step, (self.step_class, self.read(step, draft.is_tensor)), self.into)
-
-
-class ToTensor(Conversion):
-    gains = True
+    changes_values = False
 
 
 class PILToTensor(Conversion):
@@ -310,28 +302,23 @@ class ToImage(Conversion):
     into = tv_tensors.Image
 
 
-class ConvertImageDtype(Conversion):
-    gains = True
-
-    def read(self, step: Any, on_tensor: bool) -> Hashable:
-        return settings.dtype(step)
+class ToTensor(Conversion):
+    gains = changes_values = True
 
 
 class ToDtype(Conversion):
-    gains = True
+    gains = changes_values = True
 
-    def read(self, step: Any, on_tensor: bool) -> Hashable:
-        return settings.dtype(step), settings.switch("scale", step.scale)
+    def read(self, step: Any) -> None:
+        if type(step.dtype) is not torch.dtype:
+            raise Unfused("its dtype depends on the input's class")
 
 
 class Normalize(Conversion):
-    def read(self, step: Any, on_tensor: bool) -> Hashable:
-        mean, std = settings.per_channel("mean", step.mean), settings.per_channel("std", step.std)
-        return mean, std, settings.switch("inplace", step.inplace)
+    changes_values = True
 
-
-def remembering(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    return functools.lru_cache(256)(function)
+    def read(self, step: Any) -> Hashable:
+        return settings.per_channel("mean", step.mean), settings.per_channel("std", step.std)
 
 
 _RULES: dict[str, type[Rule]] = {
@@ -347,23 +334,29 @@ _RULES: dict[str, type[Rule]] = {
     "PILToTensor": PILToTensor,
     "ToImage": ToImage,
     "ToPureTensor": Conversion,
-    "ConvertImageDtype": ConvertImageDtype,
+    "ConvertImageDtype": ToDtype,
     "ToDtype": ToDtype,
     "Normalize": Normalize,
 }
+_made: dict[type, Rule] = {}
 
 
-@remembering
 def rule_for(step_class: type) -> Rule | None:
     """Only for torchvision's own classes: a subclass may do anything."""
-    rule = _RULES.get(step_class.__name__)
-    package = package_of(step_class)
-    return rule(step_class, package is not transforms) if rule and package else None
+    name, package = step_class.__name__, _package_of(step_class)
+    if name not in _RULES or package is None:
+        return None
+    return _made.setdefault(step_class, _RULES[name](step_class, package is not transforms))
 
 
-def package_of(step_class: type) -> Any:
+def is_container(step_class: type) -> bool:
+    return step_class.__name__ in ("Compose", "RandomApply") and bool(_package_of(step_class))
+
+
+def _package_of(step_class: type) -> Any:
     """`transforms` or `transforms.v2`, if it has this very class."""
-    for package in (transforms, vars(transforms).get("v2")):
-        if getattr(package, step_class.__name__, None) is step_class:
-            return package if step_class.__module__.startswith("torchvision.") else None
+    if step_class.__module__.startswith("torchvision."):
+        for package in (transforms, vars(transforms).get("v2")):
+            if getattr(package, step_class.__name__, None) is step_class:
+                return package
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -73,15 +74,19 @@ def fill(value: Any) -> tuple[int, ...]:
 
 def chance(step: Any) -> float:
     p: float = step.p
-    if type(p) not in (int, float):
-        raise Unfused("its p is no plain number")
+    if type(p) not in (int, float) or not 0 <= p <= 1:
+        raise Unfused("its p is no number from 0 to 1")
     return p
 
 
-def dtype(step: Any) -> torch.dtype:
-    if type(step.dtype) is not torch.dtype:
-        raise Unfused("its dtype depends on the input's class")
-    return step.dtype
+def ratio(step: Any) -> tuple[float, float]:
+    """The least and the greatest."""
+    bounds = step.ratio
+    if type(bounds) not in _SEQUENCES or len(bounds) != 2:
+        raise Unfused("its ratio is no pair")
+    if not all(type(bound) in _NUMBERS and 0 < bound < math.inf for bound in bounds):
+        raise Unfused("its ratio is not made of positive numbers")
+    return min(bounds), max(bounds)
 
 
 def per_channel(name: str, value: Any) -> Hashable:
@@ -98,9 +103,3 @@ def per_channel(name: str, value: Any) -> Hashable:
     elif kind is torch.Tensor and value.ndim == 1 and value.is_cpu and not value.requires_grad:
         return "tensor", value.dtype, *value.tolist()
     raise Unfused(f"its {name} is not one number for each channel")
-
-
-def switch(name: str, value: Any) -> bool:
-    if type(value) is not bool:
-        raise Unfused(f"its {name} is no bool")
-    return value

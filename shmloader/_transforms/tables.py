@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,6 @@ from PIL import Image
 from shmloader._base import native
 
 from . import pillow
-
-_MOST_TABLES = 64
-_tables: dict[Hashable, Table | None] = {}
 
 
 class Form(NamedTuple):
@@ -44,7 +41,7 @@ class Table(NamedTuple):
         kind, channels, is_planar = self.form
         strides = (height * width, width, 1) if is_planar else (1, width * channels, channels)
         out = torch.empty_strided((channels, height, width), strides, dtype=self.dtype)
-        native.render_tensor(source, edits, self.items, out)
+        native.render_values(source, edits, self.items, out.data_ptr(), height * width, is_planar)
         return out if kind is torch.Tensor else out.as_subclass(kind)
 
 
@@ -52,21 +49,22 @@ def identity(form: Form) -> Table:
     return Table(bytes(range(256)) * form.channels, torch.uint8, form)
 
 
-def table_for(form: Form, steps: Sequence[Callable[[Any], Any]], settings: Any) -> Table | None:
-    """None if no table can stand for `steps`. `settings` are all that they depend on."""
-    key = (form, torch.get_default_dtype(), settings)
-    try:
-        return _tables[key]
-    except KeyError:
-        pass
-    try:
-        table = _tabulate(form, steps)
-    except (TypeError, ValueError, RuntimeError):  # The steps will raise it for the real image.
-        table = None
-    if len(_tables) >= _MOST_TABLES:
-        _tables.clear()
-    _tables[key] = table
-    return table
+class Tables:
+    """Those of one run of steps, whose settings do not change."""
+
+    def __init__(self, steps: Sequence[Callable[[Any], Any]]) -> None:
+        self._steps = steps
+        self._made: dict[tuple[Form, torch.dtype], Table | None] = {}
+
+    def get(self, form: Form) -> Table | None:
+        """None if no table can stand for the steps."""
+        key = form, torch.get_default_dtype()
+        if key not in self._made:
+            try:
+                self._made[key] = _tabulate(form, self._steps)
+            except (TypeError, ValueError, RuntimeError):  # They will raise it for the real image.
+                self._made[key] = None
+        return self._made[key]
 
 
 def _tabulate(form: Form, steps: Sequence[Callable[[Any], Any]]) -> Table | None:
@@ -79,6 +77,8 @@ def _tabulate(form: Form, steps: Sequence[Callable[[Any], Any]]) -> Table | None
     ramp = np.arange(256, dtype=np.uint8).reshape(8, 32)
     result = convert(ramp if form.channels == 1 else np.dstack([ramp] * 3))
     if not isinstance(result, torch.Tensor) or result.shape != (form.channels, 8, 32):
+        return None
+    if result.element_size() > 8:
         return None
     if result.dtype is torch.uint8 and form.kind is not Image.Image:  # It may be a view.
         return None

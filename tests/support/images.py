@@ -28,7 +28,7 @@ def counting_passes():
 
         return counted
 
-    names = ("render_tensor", "render_bytes")
+    names = ("render_values", "render_bytes")
     with mock.patch.multiple(native, **{name: counting(getattr(native, name)) for name in names}):
         yield passes
 
