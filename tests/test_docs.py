@@ -4,10 +4,11 @@ import sys
 import pytest
 
 import shmloader
-from support.docs import PAGES, ROOT, python_in, run_page
+from support.docs import PAGES, ROOT, needs_torchvision, python_in, run_page
 from support.processes import run
 
 RUNNABLE = [page for page in PAGES if python_in(page) and page.name != "integrations.md"]
+RUNNABLE = [page for page in RUNNABLE if not needs_torchvision(page)]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

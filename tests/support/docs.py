@@ -12,6 +12,11 @@ def python_in(page, label="python"):
     return "\n".join(re.findall(rf"(?ms)^```{label}\n(.*?)^```", page.read_text()))
 
 
+def needs_torchvision(page):
+    """Such a page runs in tests/integrations/vision."""
+    return "torchvision" in python_in(page) and page.name != "integrations.md"
+
+
 def run_page(page, folder):
     """Runs the page's Python blocks as one program."""
     assert python_in(page)

@@ -65,7 +65,17 @@ def test_every_known_step_joins_one_pass(api, mode):
         api.Normalize(0.5, 0.2) if api is transforms else api.Normalize([1], [2])
     )
     assert passes_of(fuse(pipeline), PHOTO.convert(mode)) == [
-        "crop resize flip_left_right pad resize pad crop brightness flip_top_bottom".split()
+        [
+            "crop",
+            "resize",
+            "flip_left_right",
+            "pad",
+            "resize",
+            "pad",
+            "crop",
+            "brightness",
+            "flip_top_bottom",
+        ]
     ]
 
 
