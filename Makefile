@@ -78,7 +78,7 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --style=file:csrc/.clang-format --dry-run -Werror $(CPP) tests/native/* \
-		tests/platforms/* tests/accelerator/*.h tests/accelerator/*.cpp
+		tests/image/* tests/platforms/* tests/accelerator/*.h tests/accelerator/*.cpp
 	CXXFLAGS="$(WARNINGS) $(CXXFLAGS)" $(BIN)/python csrc/build_hook.py
 
 soak: build
@@ -154,3 +154,29 @@ define cross_compile
 		-isystem "$$($(BIN)/python -c 'import numpy; print(numpy.get_include())')" \
 		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 endef
+
+# The image kernels, with the flags that csrc/build_hook.py gives them.
+.PHONY: test-image test-image-aarch64 bench-fuse
+IMAGE := -std=c++17 -O3 -ffp-contract=off -fno-trapping-math $(WARNINGS) -iquote csrc \
+	-iquote tests/native tests/image/*.cpp csrc/image/*.cpp
+
+test-native: test-image
+test-platforms: test-image-aarch64
+
+test-image: build/image-edits
+	$<
+
+test-image-aarch64: build/aarch64/image-edits
+	$(QEMU) $<
+
+build/image-edits: $(wildcard tests/image/* csrc/image/*)
+	mkdir -p $(@D)
+	$(CXX) $(IMAGE) -O1 -g -fsanitize=float-cast-overflow,$(SANITIZE_address) -o $@
+
+build/aarch64/image-edits: $(wildcard tests/image/* csrc/image/*)
+	mkdir -p $(@D)
+	$(AARCH64) $(IMAGE) -o $@
+
+bench-fuse: build build/vision/.ready
+	build/vision/bin/pip install -q --group vision-peers
+	build/vision/bin/python -m pytest -q bench/test_fuse.py --benchmark-quiet --timeout 3600 $(ARGS)

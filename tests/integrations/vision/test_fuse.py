@@ -64,19 +64,9 @@ def test_every_known_step_joins_one_pass(api, mode):
     pipeline.transforms[-1] = (
         api.Normalize(0.5, 0.2) if api is transforms else api.Normalize([1], [2])
     )
-    assert passes_of(fuse(pipeline), PHOTO.convert(mode)) == [
-        [
-            "crop",
-            "resize",
-            "flip_left_right",
-            "pad",
-            "resize",
-            "pad",
-            "crop",
-            "brightness",
-            "flip_top_bottom",
-        ]
-    ]
+    (edits,) = passes_of(fuse(pipeline), PHOTO.convert(mode))
+    assert edits[:3] == ["crop", "resize", "flip_left_right"]
+    assert edits[3:] == ["pad", "resize", "pad", "crop", "brightness", "flip_top_bottom"]
 
 
 @pytest.mark.parametrize(
