@@ -115,10 +115,6 @@ class EpochPlan:
         except StopIteration as error:  # It would end the epoch in silence.
             raise RuntimeError("batch_param_fn raised StopIteration") from error
 
-    def replays(self, lane: int) -> Iterator[tuple[int, Any, Any]]:
-        """The batch index, indices and param of each batch that a lane must redo and discard."""
-        return iter(())
-
     def delivered(
         self, batch_index: int, lane: int, snapshot: dict[str, Any] | None, bad_count: int
     ) -> None:

@@ -70,9 +70,6 @@ class InProcessIterator(LoaderIterator):
             self._ahead = None if loader.num_workers else deque()
         encode = tuple if self._ahead is None else _as_it_is_now
         self._feeder = Feeder(plan, self._is_iterable, itertools.count(), encode)
-        for replay in plan.replays(0):
-            with contextlib.suppress(Exception):  # The loop had this error before the resume.
-                self._runner.run(*replay)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         InProcessIterator.__init__(self, loader, plan_epoch(loader))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -30,8 +29,8 @@ class Pool(Protocol):
     def retire(self) -> None:
         """Stops the last worker, which has answered all of its tasks."""
 
-    def begin(self, worker_id: int, start: Start, replays: Iterable[bytes]) -> None:
-        """Starts an epoch. The worker first runs the bodies in `replays`, and answers none."""
+    def begin(self, worker_id: int, start: Start) -> None:
+        """Starts an epoch."""
 
     def submit(self, task: Task, cancellable: bool) -> None: ...
     def cancel(self, task: Task) -> bool:

@@ -10,7 +10,7 @@ from time import perf_counter
 
 from shmloader._base import fields, native
 from shmloader._stats import Meter
-from shmloader._transport import WorkerDiedError, codec
+from shmloader._transport import WorkerDiedError
 
 from . import death_cures
 from .epoch_plan import EpochPlan
@@ -51,7 +51,7 @@ class Supervisor:
     def brief(self, worker: int, rewinds: bool = False) -> None:
         """Tells a worker of the epoch."""
         start = self._plan.start(worker)._replace(shared_seed=self._shared_seed, rewinds=rewinds)
-        self._pool.begin(worker, start, map(codec.dumps, self._plan.replays(worker)))
+        self._pool.begin(worker, start)
 
     # Waiting
 

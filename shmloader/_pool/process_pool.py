@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import util
 from typing import Any
@@ -23,7 +23,6 @@ from shmloader._transport import (
     FETCH,
     INSPECT,
     PROBE,
-    REPLAY,
     Clocks,
     Death,
     Job,
@@ -103,12 +102,10 @@ class ProcessPool:
                     self._rings.give_back(worker.ring, reusable=False)
                     del self._retired[worker]
 
-    def begin(self, worker_id: int, start: Start, replays: Iterable[bytes]) -> None:
+    def begin(self, worker_id: int, start: Start) -> None:
         worker = self.workers[worker_id]
         worker.ring.begin_epoch()
         worker.port.send(BEGIN, 0, -1, codec.dumps(tuple(start)))
-        for body in replays:
-            worker.port.send(REPLAY, 0, -1, body)
 
     def submit(self, task: Task, cancellable: bool) -> None:
         worker = self.workers[task.worker]

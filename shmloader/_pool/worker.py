@@ -28,7 +28,6 @@ from shmloader._transport import (
     INSPECT,
     PAUSE,
     PROBE,
-    REPLAY,
     RESUME,
     Failure,
     Job,
@@ -106,9 +105,7 @@ class Worker:
             kind, task_id, body = messages.popleft()
             if kind == BEGIN:
                 self._begin(body)
-            elif kind == REPLAY and not self._epoch_failure:
-                self._load(FETCH, body)
-            elif kind != REPLAY:
+            else:
                 self._answer(kind, task_id, body)
 
     def _let_go_of_dataset(self) -> None:

@@ -11,7 +11,6 @@ from . import codec
 # To a worker.
 BEGIN: Final = 0  # The fields of a Start. No answer.
 FETCH: Final = 1  # A Task's body. One answer, with the task's id.
-REPLAY: Final = 2  # Like FETCH, but the batch was delivered before a resume. No answer.
 PROBE: Final = 3  # A Task's (body, crashes). Like FETCH, but one sample at a time.
 # To a worker that loads ahead.
 CANCEL: Final = 4  # The tasks before this are no longer wanted. Each still gets an answer.

@@ -29,7 +29,7 @@ class SimulatedPool:
     def size(self):
         return len(self.queues)
 
-    def begin(self, worker_id, start, replays):
+    def begin(self, worker_id, start):
         assert start.lane == worker_id
 
     def submit(self, task, cancellable):

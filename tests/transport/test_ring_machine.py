@@ -45,7 +45,7 @@ class RingMachine(RuleBasedStateMachine):
         job = Job(Commands(), False, False, lambda value: value, False, num_workers=1)
         self.pool = ProcessPool(job, multiprocessing.get_context("fork"), self.rings, 0, 0, 1)
         self.pool.add(1, 0)
-        self.pool.begin(0, Start(0), [])
+        self.pool.begin(0, Start(0))
         self.allocated = 0
 
     def order(self, *command):
