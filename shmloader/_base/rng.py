@@ -8,6 +8,7 @@ import copy
 import json
 import random
 import re
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -42,13 +43,20 @@ def held_by(**roots: Any) -> dict[str, Any]:
     """
     found: dict[int, tuple[str, Any]] = {}
     for name, root in roots.items():
-        near = object_graph.reachable(root, name, through_code=True, most_items=64)
+        near = object_graph.reachable(
+            root, name, through_code=True, avoid=_is_librarys_function, most_items=64
+        )
         paths = {path: part for path, part in near if _is_held(part)}
         if paths:
             paths |= {name + at: part for at, part in object_graph.find_all(root, _is_held).items()}
         for path, generator in paths.items():
             found.setdefault(id(generator), (path, generator))
     return without_addresses(dict(found.values()))
+
+
+def _is_librarys_function(part: Any) -> bool:
+    """A library's global generator serves its own ends, such as naming cache files."""
+    return type(part) is types.FunctionType and not object_graph.is_own(part)
 
 
 def _is_held(part: Any) -> bool:
@@ -91,7 +99,10 @@ def capture(generator: Any) -> Any:
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    return generator.get_state(legacy=False)
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":  # NumPy restores a list 15 times as fast as an array.
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
 
 
 def restore(generator: Any, state: Any) -> None:

@@ -66,7 +66,7 @@ class PrivateGenerators:
         bit_generator = getattr(np.random, rng.capture(np.random)["bit_generator"])
         self._first = self._states = (
             random.Random(python).getstate(),
-            np.random.RandomState(bit_generator(numpy)).get_state(legacy=False),
+            rng.capture(np.random.RandomState(bit_generator(numpy))),
             torch.Generator().manual_seed(cpu).get_state(),
         )
 
@@ -106,7 +106,7 @@ def param_generator(key: tuple[int, ...]) -> np.random.Generator:
 
 
 def global_states() -> tuple[Any, Any, Any]:
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    return random.getstate(), rng.capture(np.random), torch.get_rng_state()
 
 
 def set_global_states(python: Any, numpy: Any, cpu: torch.Tensor) -> None:
