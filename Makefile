@@ -14,7 +14,7 @@ MACOS := build/platforms/bin/python -m ziglang c++ -target aarch64-macos
 BENCH := -m pytest -q bench --benchmark-quiet --timeout 3600
 
 .PHONY: build demo test test-unpatched test-long test-packaging test-native test-platforms test-integrations test-vision \
-	test-oldest test-torch lint soak bench bench-peers bench-keras wheel
+	test-oldest test-torch lint soak bench bench-peers bench-keras bench-trainer wheel
 .DELETE_ON_ERROR:
 
 # With bytecode, as an installed package has it. Every process that a test starts would compile it.
@@ -55,7 +55,8 @@ test-platforms: build/os-calls build/aarch64/os-calls build/aarch64/stress build
 	$(call cross_compile,$(MACOS),macos,-I build/macos -undefined dynamic_lookup)
 
 test-integrations: build build/integrations/.ready
-	build/integrations/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations/libraries $(ARGS)
+	build/integrations/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations/libraries \
+		tests/integrations/ray $(ARGS)
 
 test-vision: build build/vision/.ready
 	build/vision/bin/python -m pytest -q tests/integrations/vision $(ARGS)
@@ -92,6 +93,10 @@ bench-peers: build build/peers/.ready
 
 bench-keras: build build/integrations/.ready
 	build/integrations/bin/python -m pytest -q bench/test_keras_job.py --benchmark-quiet $(ARGS)
+
+bench-trainer: build build/integrations/.ready
+	build/integrations/bin/python -m pytest -q bench/test_trainer_job.py --benchmark-quiet \
+		--timeout 900 $(ARGS)
 
 wheel: .venv/.ready build/manylinux/.ready
 	rm -rf build/wheel dist/*.whl

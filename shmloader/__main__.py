@@ -6,7 +6,8 @@ import argparse
 import os
 import sys
 
-from ._cli import doctor, run
+from ._base import MAY_PATCH
+from ._cli import doctor, parse_settings, run
 
 
 def _main() -> None:
@@ -16,16 +17,23 @@ def _main() -> None:
     runner = commands.add_parser(
         "run",
         help="run a script with shmloader's pool in every DataLoader",
-        usage="python -m shmloader run [--stats] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="python -m shmloader run [--stats] [--set NAME=VALUE] (SCRIPT | -m MODULE) [ARGS]",
+        allow_abbrev=False,
     )
     runner.add_argument("--stats", action="store_true", help="print each loader's table at exit")
+    runner.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="give one of shmloader's options to every loader; may be repeated",
+    )
     runner.add_argument("-m", action="store_true", help="the target is a module")
     runner.add_argument("target", help="the script or module; what follows it is its own")
 
     # argparse would take options and "--" out of the script's arguments.
     words = sys.argv[1:]
-    plain = [position for position, word in enumerate(words) if not word.startswith("-")]
-    end = plain[1] + 1 if words[:1] == ["run"] and len(plain) > 1 else len(words)
+    end = _count_own(words)
     options = parser.parse_args(words[:end])
     if options.command == "doctor":
         sys.exit(doctor())
@@ -33,7 +41,23 @@ def _main() -> None:
         runner.error(f"there is no file {options.target!r}")
     if sys.flags.ignore_environment or sys.flags.no_site:
         runner.error("it cannot work under python -E, -I or -S: call shmloader.install() instead")
-    run([*["-m"] * options.m, options.target, *words[end:]], options.stats)
+    if not MAY_PATCH:
+        runner.error("it works by hooks, which SHMLOADER_PATCH=0 forbids")
+    try:
+        given = parse_settings(options.set)
+    except (TypeError, ValueError) as error:
+        runner.error(f"--set: {error}")
+    target = ["-m", options.target] if options.m else [options.target]
+    run([*target, *words[end:]], options.stats, given)
+
+
+def _count_own(words: list[str]) -> int:
+    """How many of the words come before the script's arguments."""
+    if words[:1] == ["run"]:
+        for position in range(1, len(words)):
+            if not words[position].startswith("-") and words[position - 1] != "--set":
+                return position + 1
+    return len(words)
 
 
 if __name__ == "__main__":

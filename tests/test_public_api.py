@@ -40,7 +40,7 @@ SIGNATURES = {
     "check": "(loader, batches=32)",
     "fuse": "(transform)",
     "get_batch_info": "()",
-    "install": "()",
+    "install": "(**options)",
     "numpy_collate": "(samples)",
     "stats": "(loader)",
     "to_tf_dataset": "(loader, output_signature=None)",

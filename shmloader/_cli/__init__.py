@@ -1,6 +1,6 @@
 """The commands of `python -m shmloader`."""
 
 from .doctor import doctor
-from .run import run, set_up
+from .run import parse_settings, run, set_up
 
-__all__ = ["doctor", "run", "set_up"]
+__all__ = ["doctor", "parse_settings", "run", "set_up"]

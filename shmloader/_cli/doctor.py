@@ -10,6 +10,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -56,19 +57,19 @@ def _facts() -> Iterator[tuple[str, Callable[[], object]]]:
     if sys.platform == "linux":
         yield "/dev/shm", _shm
         yield "mappings", lambda: Path("/proc/sys/vm/max_map_count").read_text().strip()
-        yield (
-            "cgroup memory",
-            lambda: fields.size(b) if (b := cgroups.memory_limit()) else "no limit",
-        )
-        yield "cgroup CPUs", lambda: f"{q:g}" if (q := cgroups.cpu_quota()) else "no limit"
+        yield "cgroup memory", lambda: _shown(cgroups.memory_limit(), fields.size)
+        yield "cgroup CPUs", lambda: _shown(cgroups.cpu_quota(), "{:g}".format)
     yield "free memory", lambda: fields.size(psutil.virtual_memory().available)
     yield "usable CPUs", _usable_cpus
-    yield (
-        "suggested workers",
-        lambda: (
-            f"num_workers={min(_usable_cpus(), _MOST_WORKERS)}, shared among this machine's ranks"
-        ),
-    )
+    yield "suggested workers", _suggested_workers
+
+
+def _shown(limit: Any, show: Callable[[Any], str]) -> str:
+    return show(limit) if limit else "no limit"
+
+
+def _suggested_workers() -> str:
+    return f"num_workers={min(_usable_cpus(), _MOST_WORKERS)}, shared among this machine's ranks"
 
 
 def _limit(name: str, setting: str, show: Callable[[int], str]) -> str:

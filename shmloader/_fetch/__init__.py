@@ -7,7 +7,7 @@ from .numpy_collation import numpy_collate
 from .runner import BatchRunner, runs_no_user_code
 from .samples import Stopped, loads_in_bulk
 from .streams import StreamStart
-from .thread_safety import try_on_threads
+from .thread_safety import declared_hazard, try_on_threads
 
 __all__ = [
     "BatchRunner",
@@ -17,6 +17,7 @@ __all__ = [
     "StreamStart",
     "WorkerHost",
     "dataset_state",
+    "declared_hazard",
     "digests",
     "get_batch_info",
     "loads_in_bulk",

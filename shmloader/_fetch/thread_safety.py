@@ -47,7 +47,7 @@ class UnsafeOnThreads(ValueError):
         )
 
 
-def _declared_hazard(parts: list[Any]) -> str | None:
+def declared_hazard(parts: list[Any]) -> str | None:
     """Takes the objects whose code would run on threads."""
     marker = getattr(sys.modules.get("monai.transforms"), "ThreadUnsafe", None)
     if marker is None:
@@ -91,7 +91,7 @@ class SampleWatch:
         self._written: dict[tuple[int, str], list[Any]] = defaultdict(list)
         self._drawn: set[int] = set()
         self._judged = 0
-        self.hazard = None if is_async else _declared_hazard(parts)
+        self.hazard = None if is_async else declared_hazard(parts)
         self.is_watching = True
         self.ignore_draws_so_far()
         _seeding.start(self)

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from shmloader._loader import DataLoader
+from shmloader._loader import DataLoader, epoch_counter
 from shmloader._resume import StatefulDataLoader, count_delivered
 
 from .patching import Patch
 from .rebuilding import rebuilt, would_lose_features
+from .stock_loaders import is_installed
 
 # Keys that a prepared loader's state has beside ours.
 _FINISHED, _PADDING = "_iterator_finished", "_padding_rows"
@@ -58,7 +59,10 @@ def _prepare(original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs
 
 def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
     if (source := _ours_in(dataloader)) is None:
-        return original(dataloader, num_batches)
+        result = original(dataloader, num_batches)
+        if is_installed():  # The options that it gives go by the epoch and the batch's index.
+            _count_on(loader_in(dataloader), loader_in(result), num_batches)
+        return result
     adapter, done = _adapter_in(dataloader), _batches_loaded_past(source)
     if _dispatches(adapter) and not adapter.split_batches:
         done = -(-done // adapter.state.num_processes)
@@ -73,12 +77,18 @@ def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batch
     result = original(dataloader, num_batches)
     ours = rebuilt(source, loader_in(result))
     vars(ours).pop("_loaded", None)
-    if not isinstance(ours.dataset, IterableDataset):
-        ours._epochs.skipped_batches += num_batches
+    _count_on(source, ours, num_batches)
     if loader_in(result) is result:
         return ours
     _put_into(result, ours, source is dataloader)
     return result
+
+
+def _count_on(source: Any, rest: Any, skipped: int) -> None:
+    counter = epoch_counter(rest)
+    vars(counter).update(vars(epoch_counter(source)))
+    if not isinstance(rest.dataset, IterableDataset):
+        counter.skipped_batches += skipped
 
 
 def _put_into(prepared: Any, ours: Any, is_new: bool) -> None:

@@ -1,6 +1,6 @@
 """Acts on another library as soon as it is imported.
 
-`_cli/startup/sitecustomize.py` runs this file by path, so it imports only the standard library.
+`startup/sitecustomize.py` runs this file by path, so it imports only the standard library.
 """
 
 from __future__ import annotations

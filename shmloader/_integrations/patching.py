@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import sys
 from collections.abc import Callable
@@ -91,12 +92,12 @@ class Patch:
 
 
 def _replace(owner: Any, name: str, old: Any, new: Any) -> None:
-    """A module's function is also replaced in the modules that have imported it by name."""
+    """A module's function is also replaced among the globals of code that imported it by name.
+
+    Not all of those are a module's: Ray sends a training function to its workers with a copy.
+    """
     setattr(owner, name, new)
-    if not isinstance(owner, ModuleType):
-        return
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Asking a lazy module for its attributes would load it.
-            names = object.__getattribute__(module, "__dict__")
-            names.update({alias: new for alias, value in list(names.items()) if value is old})
+    if isinstance(owner, ModuleType):
+        for names in gc.get_referrers(old):
+            if type(names) is dict and "__builtins__" in names:
+                names.update({alias: new for alias, value in names.items() if value is old})

@@ -13,7 +13,7 @@ def rebuilt(source: Any, stock: Any, with_state: bool = False) -> Any:
     """It has the dataset and samplers of `stock`, and the options and saved place of `source`."""
     had_state = isinstance(source, StatefulDataLoader)
     ours: Any = object.__new__(StatefulDataLoader if had_state or with_state else DataLoader)
-    vars(ours).update(vars(stock), **options.Options.of(source)._asdict())
+    vars(ours).update(vars(stock), **options.Options.own(source)._asdict())
     vars(ours).update(
         persistent_workers=options.asked_to_persist(source), _has_device=ours.device is not None
     )
@@ -28,5 +28,5 @@ def rebuilt(source: Any, stock: Any, with_state: bool = False) -> Any:
 
 def would_lose_features(loader: Any) -> bool:
     """Whether a stock loader in its place would give other batches, or have no state."""
-    given = options.Options.of(loader)._replace(initial_ring_bytes=None)
+    given = options.Options.own(loader)._replace(initial_ring_bytes=None)
     return isinstance(loader, StatefulDataLoader) or given != options.Options()

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from shmloader._base import Incomparable, digest, torch_private
 from shmloader._transport import Start, codec
 
-from . import known_samplers
+from . import dataloader, known_samplers
 from .epoch_plan import EpochPlan, epoch_counter, plan_epoch
 from .iterator_base import LoaderIterator
 from .options import Options, asked_to_persist
@@ -98,7 +98,7 @@ class NextEpoch:
         unknown = known_samplers.unknown_in(torch_private.index_sampler(loader))
         if unknown is not None:
             self.obstacle = f"its sampler, a {type(unknown).__name__}, runs only as an epoch starts"
-        elif loader.batch_param_fn is not None:
+        elif Options.of(loader).batch_param_fn is not None:
             self.obstacle = "batch_param_fn runs only once an epoch has started"
         elif self.is_as_workers_have_it(loader):
             try:
@@ -159,10 +159,11 @@ def _advance_epochs(twin: Any, steps: list[int]) -> None:
 
 def _copy_with_own_samplers(loader: Any) -> Any:
     """Of our own class, so that none of a subclass's code runs."""
-    ours = next(cls for cls in type(loader).__mro__ if cls.__module__.startswith("shmloader."))
-    twin: Any = object.__new__(ours)
+    ours = (cls for cls in type(loader).__mro__ if cls.__module__.startswith("shmloader."))
+    twin: Any = object.__new__(next(ours, dataloader.DataLoader))
     state, generators = vars(twin), {id(torch.default_generator): torch.default_generator}
-    state.update(vars(loader), _epochs=dataclasses.replace(loader._epochs), pin_memory=False)
+    state.update(vars(loader), **Options.of(loader)._asdict(), pin_memory=False)
+    state["_epochs"] = dataclasses.replace(epoch_counter(loader))
     for name in state.keys() & {"generator", "_own_generator"}:
         state[name] = copy.deepcopy(state[name], generators)
     for name in ("sampler", "batch_sampler"):

@@ -89,31 +89,50 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> Options:
+        """Its own, and those that `install` gives to all loaders."""
+        options = cls.own(loader)
+        for supplement in supplements:
+            options = supplement(loader, options)
+        return options
+
+    @classmethod
+    def own(cls, loader: DataLoader[Any]) -> Options:
         if not isinstance(loader, HasOptions):
             return cls()
-        device = loader.device if loader._has_device else None
-        options = cls(*(getattr(loader, name) for name in cls._fields[:-1]))._replace(
-            device=None if device is None else require_device(device)
-        )
-        require_int("initial_ring_bytes", options.initial_ring_bytes, least=1, optional=True)
-        require_int("batch_seed", options.batch_seed, least=None, optional=True)
-        require_int("max_worker_restarts", options.max_worker_restarts, least=0)
-        require_callable("batch_param_fn", options.batch_param_fn)
-        require_int("fetch_concurrency", options.fetch_concurrency, least=1, optional=True)
-        require_int("max_bad_samples", options.max_bad_samples, least=0)
-        if not isinstance(options.prefetch_next_epoch, (bool, np.bool_)):
-            raise TypeError(
-                f"prefetch_next_epoch must be a bool, not {loader.prefetch_next_epoch!r}"
-            )
-        if options.prefetch_next_epoch and not loader.num_workers:
-            raise ValueError(
+        given = {name: getattr(loader, name) for name in cls._fields if name != "device"}
+        options = cls(**given, device=loader.device if loader._has_device else None).checked()
+        if reason := options.misfit(loader):
+            raise ValueError(reason)
+        return options
+
+    def checked(self) -> Options:
+        """With a torch.device for any name of one. It raises for a bad value."""
+        device = None if self.device is None else require_device(self.device)
+        require_int("initial_ring_bytes", self.initial_ring_bytes, least=1, optional=True)
+        require_int("batch_seed", self.batch_seed, least=None, optional=True)
+        require_int("max_worker_restarts", self.max_worker_restarts, least=0)
+        require_callable("batch_param_fn", self.batch_param_fn)
+        require_int("fetch_concurrency", self.fetch_concurrency, least=1, optional=True)
+        require_int("max_bad_samples", self.max_bad_samples, least=0)
+        if not isinstance(self.prefetch_next_epoch, (bool, np.bool_)):
+            raise TypeError(f"prefetch_next_epoch must be a bool, not {self.prefetch_next_epoch!r}")
+        return self._replace(device=device)
+
+    def misfit(self, loader: DataLoader[Any]) -> str | None:
+        """Why this loader cannot have these options."""
+        if self.prefetch_next_epoch and not loader.num_workers:
+            return (
                 "prefetch_next_epoch needs num_workers > 0: without workers, nothing can load "
                 "while the loop is away"
             )
         for name, reason in _NEED_A_MAP.items():
-            if getattr(options, name) and isinstance(loader.dataset, IterableDataset):
-                raise ValueError(f"{name} needs a map-style dataset: {reason}")
-        return options
+            if getattr(self, name) and isinstance(loader.dataset, IterableDataset):
+                return f"{name} needs a map-style dataset: {reason}"
+        return None
+
+
+# `install` adds itself here. Each takes a loader and its options so far.
+supplements: list[Callable[[DataLoader[Any], Options], Options]] = []
 
 
 def check_stock_arguments(**given: Any) -> None:

@@ -177,7 +177,7 @@ class PoolIterator(LoaderIterator):
 
     def _finish(self, dispatcher: Dispatcher) -> None:
         self._close_epoch()
-        if self._persistent_workers and (not self._forecast or self._forecast.can_keep_workers()):
+        if self._forecast.can_keep_workers() if self._forecast else self._persistent_workers:
             return self._life.rings.rest(len(self._workers))
         # The last chance to read their memory, but too slow for each of many short epochs.
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:

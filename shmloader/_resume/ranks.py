@@ -21,7 +21,13 @@ def this_process() -> tuple[int, int]:
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
 
 
-def adopt(state: dict[str, Any], loader: DataLoader[Any], rank: int, size: int) -> dict[str, Any]:
+def adopt(
+    state: dict[str, Any],
+    saved_shape: dict[str, Any],
+    loader: DataLoader[Any],
+    rank: int,
+    size: int,
+) -> dict[str, Any]:
     """The state for this rank. It raises if a part holds only for the rank that saved it."""
     is_resized = state["world_size"] not in (None, size)
     if state["rank"] in (None, rank) and not is_resized:
@@ -32,14 +38,15 @@ def adopt(state: dict[str, Any], loader: DataLoader[Any], rank: int, size: int) 
     # accelerate deals out one order, on which its processes agree. Old states do not tell.
     is_common = samplers.processes() > 1 or state["world_size"] is None
     has_snapshots = any("dataset" in s or "iterator" in s for s in state["snapshots"] if s)
+    is_plain = resizing.plain_sampler(loader, samplers) is not None
 
     if is_stream:
         has_place = has_snapshots or (is_under_way if is_resized else not is_common)
         reason = "each rank has its own place in an iterable dataset" if has_place else None
     elif is_resized:
-        is_known = resizing.plain_sampler(loader, samplers) or (record and record["processes"] > 1)
+        is_known = is_plain or (record and record["processes"] > 1)
         reason = "the sampler's shares may differ" if is_under_way and not is_known else None
-    elif is_common:
+    elif is_common or (saved_shape["number of replicas"] and is_plain and not has_snapshots):
         reason = None
     elif has_snapshots:
         reason = "each rank's copy of the dataset has a state of its own"

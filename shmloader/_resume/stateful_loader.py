@@ -43,6 +43,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     _sampler_draws = False  # Whether it has used the global generators in an earlier epoch.
     _reads_for_all_ranks = False  # As under accelerate's `dispatch_batches`.
     _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
+    _as_saved: dict[str, Any] | None = None  # That state, before it was fitted to this loader.
     _at_epoch_start: dict[str, str]  # The generators that a stream holds.
     _in_transition: dict[str, Any] | None = None
     _latest: ResumablePlan | None = None
@@ -146,7 +147,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def _follow(self, plan: ResumablePlan) -> None:
         self._sampler_draws |= self._latest is not None and self._latest.run.has_drawn()
-        self._latest, self._loaded = plan, None
+        self._latest, self._loaded, self._as_saved = plan, None, None
 
     @contextlib.contextmanager
     def _saving(self, content: dict[str, Any]) -> Iterator[None]:
@@ -215,12 +216,15 @@ class StatefulDataLoader(DataLoader[_T_co]):
         """The next iteration continues from the state. If it is refused, nothing changes."""
         for guard in guards:
             guard()
-        state = ranks.adopt(self._fit(self._unseal(state_dict)), self, *self._rank_and_size())
+        self._load(self._unseal(state_dict))
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        state = ranks.adopt(self._fit(saved), saved["shape"], self, *self._rank_and_size())
         if state["generator"] is None:
-            state["generator"] = self._seeded_anew(state["pass_count"])
+            state = {**state, "generator": self._seeded_anew(state["pass_count"])}
         with self._saving(state):
             self._take_up(state)
-            self._epochs.given = state["given_epoch"]
+            self._as_saved, self._epochs.given = saved, state["given_epoch"]
             if self._is_automatic() and _has_places_for_workers(state):
                 self.num_workers = options.AutomaticCount(max(state["num_workers"], 1), True)
             Samplers(self).set_epochs(state["sampler_epochs"])

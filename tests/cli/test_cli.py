@@ -45,6 +45,7 @@ def folder(tmp_path):
     ],
 )
 @pytest.mark.long
+@pytest.mark.patches
 def test_run_changes_only_the_pool(folder, words):
     plain = run([sys.executable, *words], code=7, cwd=folder)
     ours = run([*CLI, "run", *words], code=7, cwd=folder)
@@ -52,12 +53,14 @@ def test_run_changes_only_the_pool(folder, words):
     assert (ours.stdout, ours.stderr) == (plain.stdout.replace("False", "True"), "")
 
 
+@pytest.mark.patches
 def test_run_with_stats_prints_each_loaders_table(folder):
     stderr = run([*CLI, "run", "--stats", "project/train.py"], code=7, cwd=folder).stderr
     assert "DataLoader of Computed\nEpoch 0: 2 batches" in stderr
     assert stderr.count("Verdict:") == 1
 
 
+@pytest.mark.patches
 def test_run_keeps_interpreter_options_and_the_environments_sitecustomize(folder):
     (folder / "sitecustomize.py").write_text("MARK = 'mine'")
     source = "import shmloader, sitecustomize, sys; print(sitecustomize.MARK, sys.flags.optimize)"
@@ -65,6 +68,27 @@ def test_run_keeps_interpreter_options_and_the_environments_sitecustomize(folder
     path = f"{folder}:{environment()['PYTHONPATH']}"
     command = [sys.executable, "-Om", "shmloader", "run", "show.py"]
     assert run(command, cwd=folder, PYTHONPATH=path).stdout == "mine 1\n"
+
+
+@pytest.mark.patches
+def test_run_sets_options_in_child_processes_too(folder):
+    (folder / "skip.py").write_text(
+        "import torch\n"
+        "def train(_): print(*torch.utils.data.DataLoader([1, None, 3], None))\n"
+        "if __name__ == '__main__': train(0), torch.multiprocessing.spawn(train)\n"
+    )
+    settings = ["--set", "max_bad_samples=1", "--set=device=cpu"]
+    assert run([*CLI, "run", *settings, "skip.py", "--set", "x"], cwd=folder).stdout == "1 3\n" * 2
+
+
+@pytest.mark.patches
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("speed=9", "'speed' is not one of"), ("fetch_concurrency=many", "fetch_concurrency must")],
+)
+def test_run_refuses_a_bad_setting_before_the_script_starts(folder, setting, message):
+    done = run([*CLI, "run", "--set", setting, "project/train.py"], code=2, cwd=folder)
+    assert (done.stdout, message in done.stderr) == ("", True)
 
 
 def test_run_names_a_missing_script():

@@ -1,7 +1,6 @@
 """Wrappers are set all together or not at all, and can be taken off again."""
 
 import sys
-import types
 
 import pytest
 
@@ -23,13 +22,13 @@ def library(tmp_path, monkeypatch):
     sys.modules.pop("library", None)
 
 
-def test_wrappers_reach_names_that_were_imported_earlier_and_can_be_undone(library, monkeypatch):
-    monkeypatch.setitem(sys.modules, "script", script := types.ModuleType("script"))
-    script.renamed = original = library().size
+def test_wrappers_reach_names_that_were_imported_earlier_and_can_be_undone(library):
+    original, script = library().size, {}
+    exec("from library import size as renamed", script)
     (patch := Patch("library", {"size": doubled})).apply()
-    assert (library().size(), script.renamed(of=5)) == (4, 10)
+    assert (library().size(), script["renamed"](of=5)) == (4, 10)
     patch.undo()
-    assert library().size is script.renamed is original
+    assert library().size is script["renamed"] is original
 
 
 def test_a_patch_waits_for_the_import_unless_it_is_undone(library):

@@ -21,3 +21,12 @@ def with_shm(command, options="defaults"):
 def with_empty_proc(command):
     """The command may fill it."""
     return after_mounting("mount -t tmpfs tmpfs /proc", command)
+
+
+def on_its_own_machine(command):
+    """`command` has no network but its own loopback, and all that it starts ends with it."""
+    unshare = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
+    unshare += ["--mount-proc", "sh", "-c"]
+    if subprocess.run([*unshare, "ip link set lo up"], capture_output=True).returncode:
+        pytest.skip("needs network and pid namespaces, and ip")
+    return [*unshare, 'ip link set lo up && "$0" "$@"; exit $?', *command]

@@ -107,3 +107,28 @@ def test_tensordict(workers, stacks):
 def test_a_tensordict_moves_itself_to_the_device():
     loader = shmloader.DataLoader(table(), 4, num_workers=1, collate_fn=lambda b: b, device="meta")
     assert [batch["next", "reward"].is_meta for batch in loader] == [True] * 3
+
+
+def random_crops():
+    from monai.data import Dataset
+    from monai.transforms import Compose, RandSpatialCrop
+
+    return Dataset([torch.arange(999.0)[None]] * 12, Compose([RandSpatialCrop([4])]))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_monais_augmentation_resumes(workers):
+    loader, resumed = (
+        shmloader.StatefulDataLoader(random_crops(), 2, num_workers=workers) for _ in range(2)
+    )
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    want = torch.cat([*batches, *loader])
+    assert torch.cat([*resumed, *resumed]).tolist() == want.tolist()
+    assert len(want.unique(dim=0)) > 15
+
+
+def test_threads_for_all_loaders_leave_out_one_that_monai_marks_as_unsafe(installed):
+    installed(fetch_concurrency=4)
+    with pytest.warns(UserWarning, match="without the fetch_concurrency.*RandSpatialCrop"):
+        assert len(list(torch.utils.data.DataLoader(random_crops(), 2))) == 6

@@ -171,6 +171,12 @@ def test_a_streaming_dataset_loses_nothing_from_its_shuffle_buffer(workers):
         assert list(twin) == list(batches)
 
 
+def test_installed_options_go_on_after_skip_first_batches(installed):
+    installed(batch_seed=1)
+    loader = prepare(torch.utils.data.DataLoader(Computed(8, lambda _: torch.rand(())), 2))
+    assert_same(list(accelerate.skip_first_batches(loader, 1)), list(loader)[1:])
+
+
 def test_without_hooks_what_needs_them_is_refused(tmp_path):
     source = """
         import accelerate, lightning, pytest

@@ -75,8 +75,10 @@ def test_sampler_injection_keeps_the_pool_and_the_options(tmp_path, name):
 
 @pytest.mark.filterwarnings("ignore:A bad sample")
 def test_fit_with_concurrency_a_cache_and_a_batch_that_is_dropped():
+    examples = [example(index) for index in range(24)]
+
     def load(index):
-        return None if index < 5 else example(index)
+        return None if index < 5 else examples[index]
 
     cached = shmloader.CachedDataset(Computed(24, load), 1 << 30)
     loader = shmloader.DataLoader(cached, 4, num_workers=2, fetch_concurrency=3, max_bad_samples=5)

@@ -1,4 +1,4 @@
-"""`python -m shmloader run` puts this folder on PYTHONPATH, for a program and its children.
+"""`run` and `install(**options)` put this folder on PYTHONPATH, for child processes.
 
 It installs the pool when torch is imported, and no earlier: a script may set variables first.
 """
