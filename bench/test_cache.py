@@ -72,7 +72,9 @@ def test_the_epoch_that_fills_it(
 
 
 @pytest.mark.parametrize("whose", ["new", "persistent"])
-def test_a_hit_from_a_warm_file(whose: str, name: str, files: Any, compare: Compare, tmp_path: Path) -> None:
+def test_a_hit_from_a_warm_file(
+    whose: str, name: str, files: Any, compare: Compare, tmp_path: Path
+) -> None:
     """A hit alone, with no transform: as a new worker has it, and as a persistent one does."""
     loaded = real_workloads.Files(files.paths, files.read, None)
     caches = [CachedDataset(loaded, ROOM, directory=each) for each in (tmp_path, None)]
@@ -207,7 +209,9 @@ torch.distributed.destroy_process_group()
         hits, taken = zip(*run_script(source, tmp_path, *torchrun.split()), strict=True)
     assert sum(hits) == count
     sizes = max(taken) / 2**20, count * sample_bytes / 2**20
-    report.scenario("A cache for four ranks, whose second epoch all hits; one copy", *sizes, "MiB", 1.1)
+    report.scenario(
+        "A cache for four ranks, whose second epoch all hits; one copy", *sizes, "MiB", 1.1
+    )
 
 
 LIMIT = 512 << 20

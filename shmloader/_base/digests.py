@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import hashlib
 import math
 import os
@@ -160,10 +161,18 @@ def _reduce_other(value: Any) -> Any:
     if issubclass(cls, (ctypes._SimpleCData, ctypes.Array)):
         return _as("ctypes", bytes(value))
     if issubclass(cls, functools._lru_cache_wrapper):
-        return _as("cached", value.__wrapped__)
+        return _as("cached", value.__wrapped__, _cached_results(value))
     if cls is types.MemberDescriptorType:
         return _as(value.__name__)
     return NotImplemented
+
+
+def _cached_results(cached: Any) -> list[Any] | None:
+    """The program may change one, as it would a global. A bounded cache's dict has only links."""
+    if not object_graph.is_own(cached.__wrapped__):
+        return None
+    is_bounded = cached.cache_info().maxsize is not None
+    return [part for part in gc.get_referents(cached) if not (is_bounded and type(part) is dict)]
 
 
 def _reduce_class(cls: type) -> Any:
@@ -177,7 +186,7 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(owner).items()
-        if name != "_abc_impl" and (not name.endswith("__") or type(value) is types.FunctionType)
+        if name != "_abc_impl" and (not name.endswith("__") or callable(value))
     }
 
 

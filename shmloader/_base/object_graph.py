@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import logging
 import math
+import mmap
 import re
 import sys
 import types
@@ -23,6 +25,7 @@ _MOST_OBJECTS = 20_000
 _LARGE = 256  # Items of a container.
 _SEQUENCES = (list, tuple, deque)
 _OPAQUE = (type, types.ModuleType, torch.Tensor, logging.Logger)
+_SHARING_MODULES = {f"multiprocessing.{name}" for name in ("heap", "managers", "shared_memory")}
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "shmloader"} - {"__main__"}
 
 
@@ -90,6 +93,24 @@ def find_all(
     return found
 
 
+def shared_memory_in(root: Any) -> str | None:
+    """The path of a part that another process could change, or see this one change."""
+    parts = reachable(root, "", through_code=True, most_items=_LARGE)
+    return next((path or "itself" for path, part in parts if _is_shared(part)), None)
+
+
+def _is_shared(part: Any) -> bool:
+    cls = type(part)
+    if issubclass(cls, torch.Tensor):
+        return bool(part.is_cpu and part.layout is torch.strided and part.is_shared())
+    if issubclass(cls, np.ndarray):
+        while isinstance(part.base, np.ndarray):
+            part = part.base
+        is_borrowed = isinstance(part.base, (mmap.mmap, memoryview, ctypes.Array))
+        return is_borrowed and bool(part.flags.writeable) and getattr(part, "mode", "") != "c"
+    return any(str(base.__module__) in _SHARING_MODULES for base in cls.__mro__)
+
+
 def _is_plain_data(values: list[Any], depth: int = 4) -> bool:
     """Tells at the speed of C that a long list of indices or paths need not be searched."""
     kinds = set(map(type, values))
@@ -147,13 +168,14 @@ def is_own(definition: Any) -> bool:
 
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
-    """Those that its code names. Of a module of the program's, the attributes that it names."""
+    """Those that its code names. Of a module of the program's, the attributes that it may read."""
     names = list(dict.fromkeys(names_in(function.__code__)))
+    reads_any = "getattr" in names or "vars" in names
     found, modules = {}, [("", function.__globals__)]
     for prefix, module in modules:
         for name in filter(module.__contains__, names):
             value = module[name]
-            if not (isinstance(value, types.ModuleType) and is_own(value)):
+            if reads_any or not (isinstance(value, types.ModuleType) and is_own(value)):
                 found[prefix + name] = value
             elif all(vars(value) is not seen for _, seen in modules):
                 modules.append((f"{prefix}{name}.", vars(value)))

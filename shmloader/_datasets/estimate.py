@@ -19,7 +19,7 @@ _ENOUGH_S = 0.3
 
 def estimate_cache_bytes(dataset: Any) -> int | None:
     """The `max_bytes` that would hold every sample. None if `CachedDataset(dataset, ...)` fails."""
-    return in_a_child(lambda: _measure(dataset)) or None
+    return in_a_child(_measure, dataset) or None
 
 
 def _measure(dataset: Any) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import ctypes
 import inspect
 import os
@@ -19,12 +20,13 @@ from types import FrameType
 from typing import Any
 
 from . import batch_info, event_loop
-from .thread_safety import SampleWatch, watching
+from .thread_safety import SampleWatch
 
 # At exit, the samples that are being loaded have this long to finish,
 _GRACE_S = 1.0
 # and this long to get out of torch once they have been interrupted.
 _MOST_UNWINDING_S = 5.0
+_UNWATCHED = contextlib.nullcontext()
 
 
 class Call:
@@ -42,6 +44,9 @@ class Call:
         self.function, self.argument, self.info, self.watch = function, argument, info, watch
         self.future: Future[Any]
         self.runs_in: Any = None  # The id of its thread, or its coroutine.
+
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        return self.watch.sample() if self.watch and self.watch.is_watching else _UNWATCHED
 
     def stack(self) -> str:
         place = self.runs_in
@@ -122,7 +127,6 @@ class Executor:
             with self._permits.for_threads:
                 self._in_thread(*item)
             batch_info.in_context.set(None)
-            watching.set(None)
             del item
         self._queue.put(None)
 
@@ -135,14 +139,12 @@ class Executor:
         if self._may_run(future):
             call.runs_in = threading.get_ident()
             batch_info.in_context.set(call.info)
-            watching.set(call.watch)
             try:
-                result = call.function(call.argument)
+                with call.watched():
+                    result = call.function(call.argument)
                 if inspect.iscoroutine(result):  # A wrapper, such as ConcatDataset, passed it on.
                     call.runs_in, self._has_awaited = result, True
                     result = asyncio.run_coroutine_threadsafe(result, event_loop.current()).result()
-                if call.watch and call.watch.is_watching:
-                    call.watch.after_sample()
                 future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
@@ -151,11 +153,12 @@ class Executor:
         async with self._permits.for_tasks:
             if self._may_run(future):
                 batch_info.in_context.set(call.info)
-                watching.set(call.watch)
                 try:
                     try:
-                        call.runs_in = call.function(call.argument)
-                        future.set_result(await call.runs_in)
+                        with call.watched():
+                            call.runs_in = call.function(call.argument)
+                            result = await call.runs_in
+                        future.set_result(result)
                     except asyncio.CancelledError as error:  # It would pass for an interrupt.
                         raise RuntimeError("What the sample awaited was cancelled.") from error
                 except BaseException as error:  # SystemExit too, which would end the loop.

@@ -49,6 +49,7 @@ class ManagedSamples(MapSamples):
             Executor(job.dataset, self._is_async, start.concurrency) if start.concurrency else None
         )
         self._watch: SampleWatch | None = None
+        self._seeded_threads = start.concurrency if start.seed_key else 0
         self._may_have_drawn = start.seed_key is not None  # This thread, since the watch began.
         self._ahead: deque[tuple[Any, list[Call]]] = deque()
         self._in_hand: list[Call] = []
@@ -66,7 +67,9 @@ class ManagedSamples(MapSamples):
 
     def _start_calls(self, info: batch_info.Fields, arguments: Iterable[Any]) -> list[Call]:
         if self._executor and self._watch is None:
-            self._watch = SampleWatch(threaded_parts(self._job.dataset), self._is_async)
+            self._watch = SampleWatch(
+                threaded_parts(self._job.dataset), self._is_async, self._seeded_threads
+            )
         calls = [Call(self._read, argument, info, self._watch) for argument in arguments]
         for call in calls if self._executor else ():
             self._executor.start(call)  # type: ignore[union-attr]

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
-import random
 import sys
 import threading
 import time
@@ -20,21 +20,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmloader._base import MAY_PATCH, in_a_child, object_graph, rng
-from shmloader._datasets import begin_read, threaded_parts
+from shmloader._base import MAY_PATCH, Incomparable, digest, in_a_child, object_graph, rng
+from shmloader._datasets import threaded_parts
 
 _WATCHED_SAMPLES = 8
 _ENOUGH_S = 0.3
-_SEEDING = {
-    random: ("seed", "setstate"),
-    np.random: ("seed", "set_state"),
-    torch: ("manual_seed", "set_rng_state"),
-    torch.random: ("manual_seed", "set_rng_state"),
-}
+_MOST_KEYS = 16  # Of a dict that may hold a sample's parameters.
+_MOST_COMPARING_S = 0.01
+_SEEDING = {"seed", "manual_seed", "setstate", "set_state"}
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _VALUES = (int, float, str, tuple, list, dict, slice, np.ndarray, np.generic, torch.Tensor)
 
 # The watch of the sample that this thread or task is loading.
-watching: ContextVar[SampleWatch | None] = ContextVar("shmloader_watch", default=None)
+_watching: ContextVar[SampleWatch | None] = ContextVar("shmloader_watch", default=None)
 
 
 class UnsafeOnThreads(ValueError):
@@ -61,129 +59,169 @@ def declared_hazard(parts: list[Any]) -> str | None:
 
 def try_on_threads(dataset: Any) -> bool:
     """Whether a few samples, which a forked child loads, show that it is unsafe."""
+    parts = threaded_parts(dataset)
+    return bool(declared_hazard(parts) or in_a_child(_is_unsafe, parts))
 
-    def is_unsafe() -> bool:
-        watch, began_at = SampleWatch(threaded_parts(dataset), is_async=False), time.monotonic()
-        watching.set(watch)
-        for index in range(min(len(dataset), _WATCHED_SAMPLES)):
-            if watch.hazard or (index > 2 and time.monotonic() - began_at > _ENOUGH_S):
-                break
-            begin_read(dataset, index)
-            watch.after_sample()
-            watch.judge()
-        return watch.hazard is not None
 
-    return bool(in_a_child(is_unsafe))
+def _is_unsafe(parts: list[Any]) -> bool:
+    watch, began_at = SampleWatch(parts, is_async=False), time.monotonic()
+    for index, part in zip(range(_WATCHED_SAMPLES), itertools.cycle(parts), strict=False):
+        if watch.hazard or (index > 2 and time.monotonic() - began_at > _ENOUGH_S):
+            break
+        with watch.sample():
+            part[index % len(part)]
+        watch.judge()
+    return watch.hazard is not None
 
 
 class SampleWatch:
     """Watches an epoch's first samples as they load side by side. It loads none of its own."""
 
-    def __init__(self, parts: list[Any], is_async: bool) -> None:
-        found = [
-            value
-            for part in parts
-            for _, value in object_graph.reachable(part, "", through_code=True, most_items=256)
-        ]
-        self._generators = [*rng.GLOBAL, *filter(rng.is_generator, found)]
-        # Coroutines take turns only where they await.
-        self._owners = [] if is_async else [(v, dict(vars(v))) for v in found if _has_attributes(v)]
-        self._written: dict[tuple[int, str], list[Any]] = defaultdict(list)
-        self._drawn: set[int] = set()
-        self._judged = 0
-        self.hazard = None if is_async else declared_hazard(parts)
-        self.is_watching = True
+    def __init__(self, parts: list[Any], is_async: bool, seeded_threads: int = 0) -> None:
+        """With `seeded_threads`, each batch seeds the generators, which hides what threads draw."""
+        found = {
+            (f"part {number}" if len(parts) > 1 else "dataset") + path: value
+            for number, part in enumerate(parts)
+            for path, value in object_graph.reachable(part, "", through_code=True, most_items=256)
+        }
+        self._generators = [*rng.GLOBAL, *filter(rng.is_generator, found.values())]
+        self._seeded_threads = seeded_threads
+        self._owners: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        self._files: dict[str, tuple[Any, int]] = {}
+        self.hazard: str | None = None
+        if not is_async:  # Coroutines take turns only where they await.
+            self._owners = [(name, now, dict(now)) for name, now in _attribute_dicts(found)]
+            self._files = _unguarded_files(found)
+            self.hazard = declared_hazard(parts)
+        self._written: dict[str, list[Any]] = defaultdict(list)
+        self._has_drawn, self._judged, self.is_watching = False, 0, True
         self.ignore_draws_so_far()
-        _seeding.start(self)
+        _numpy_seeding.start(self)
 
     def ignore_draws_so_far(self) -> None:
         """For what the thread that collates has drawn."""
-        self._states = [rng.get_state(generator) for generator in self._generators]
+        self._states = [rng.capture(generator) for generator in self._generators]
 
-    def after_sample(self) -> None:
-        """On the sample's thread."""
-        for position, (owner, before) in enumerate(self._owners):
-            for name, value in list(vars(owner).items()):
-                if value is not before.get(name) and isinstance(value, _VALUES):
-                    before[name] = value
-                    self._written[position, name].append(value)
+    @contextlib.contextmanager
+    def sample(self) -> Iterator[None]:
+        """Around a call of the dataset, on its thread or in its task."""
+        token = _watching.set(self)
+        if sys.getprofile() is None:
+            sys.setprofile(_note_call)
+        try:
+            yield
+        finally:
+            _watching.reset(token)
+        for name, now, before in self._owners:
+            for key, value in list(now.items()):
+                if value is not before.get(key) and isinstance(value, _VALUES):
+                    before[key] = value
+                    self._written[f"{name}.{key}"].append(value)
+
+    def note_seeding(self, generator: Any, function: str) -> None:
+        if rng.is_global(generator) or any(generator is each for each in self._generators):
+            self.hazard = f"the dataset calls {function} on a generator that all threads share"
 
     def judge(self) -> None:
         """Comes as each sample is taken, and sets `hazard`."""
-        for position, generator in enumerate(self._generators):
-            if rng.get_state(generator) != self._states[position]:
-                self._drawn.add(position)
-        if not MAY_PATCH and self._drawn.intersection(range(len(rng.GLOBAL))):
+        self._has_drawn |= not all(map(rng.is_at, self._generators, self._states))
+        if not MAY_PATCH and not rng.is_at(np.random, self._states[rng.GLOBAL.index(np.random)]):
             self.hazard = (
-                "the dataset uses a global random generator, and with SHMLOADER_PATCH=0 nothing "
-                "can tell whether it seeds that"
+                "with SHMLOADER_PATCH=0 nothing can tell whether it seeds NumPy's generator"
             )
-        for (position, name), values in list(self._written.items()):
-            if self._drawn and len(values) > 1 and not _counts_up(values):
-                self.hazard = self.hazard or (
-                    "the dataset draws random numbers, and its samples overwrite "
-                    f"{type(self._owners[position][0]).__name__}.{name}, which all threads share"
-                )
+        for name, values in list(self._written.items()):
+            # A count of the running samples is no crop.
+            is_gauge = all(type(n) is int and 0 <= n <= self._seeded_threads for n in values)
+            may_draw = self._has_drawn or (self._seeded_threads and not is_gauge)
+            if may_draw and not self.hazard and _are_parameters(values):
+                self.hazard = f"its random samples overwrite {name}, which all threads share"
+        for name, (file, offset) in self._files.items():
+            if not file.closed and file.tell() != offset:
+                self.hazard = f"all threads would seek and read in the one open file {name}"
         self._judged += 1
         if self._judged == _WATCHED_SAMPLES:
             self.close()
 
     def close(self) -> None:
         self.is_watching = False
-        _seeding.stop(self)
+        _numpy_seeding.stop(self)
 
 
-def _has_attributes(value: Any) -> bool:
-    return type(value).__dictoffset__ != 0 and object_graph.is_users(type(value))
+def _attribute_dicts(found: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
+    for path, value in found.items():
+        if type(value) is dict and len(value) <= _MOST_KEYS:
+            yield path, value
+        elif type(value).__dictoffset__ and object_graph.is_users(type(value)):
+            yield type(value).__name__, vars(value)
 
 
-def _counts_up(values: list[Any]) -> bool:
-    """A counter that loses a step now and then spoils no sample."""
-    pairs = itertools.pairwise(values)
-    return all(type(a) is type(b) and type(a) in (int, float) and a <= b for a, b in pairs)
+def _unguarded_files(found: dict[str, Any]) -> dict[str, tuple[Any, int]]:
+    """With their offsets. A dataset that holds a lock is trusted to use it."""
+    if any(type(value) in _LOCKS for value in found.values()):
+        return {}
+    files = {path: value for path, value in found.items() if type(value) is io.BufferedReader}
+    return {path: (f, f.tell()) for path, f in files.items() if not f.closed and f.seekable()}
 
 
-class _SeedingWatch:
-    """While there is a watch, the functions that seed a global generator report to it."""
+def _are_parameters(values: list[Any]) -> bool:
+    """Not a counter, nor a table that several threads have each set up on first use."""
+    pairs = list(itertools.pairwise(values))
+    if all(type(a) is type(b) and type(a) in (int, float) and a <= b for a, b in pairs):
+        return False
+    try:
+        return any(digest(a, _MOST_COMPARING_S) != digest(b, _MOST_COMPARING_S) for a, b in pairs)
+    except Incomparable:
+        return False
+
+
+def _note_call(frame: Any, event: str, function: Any) -> None:
+    """A profile function. It sees Python's and torch's seeding, however that was imported."""
+    watch = _watching.get()
+    if watch is None or not watch.is_watching:
+        if event == "call" and not _numpy_seeding.watches:
+            sys.setprofile(None)
+    elif event == "c_call" and function.__name__ in _SEEDING:
+        watch.note_seeding(getattr(function, "__self__", None), function.__name__)
+
+
+class _NumpySeeding:
+    """A profile function cannot see NumPy's, so while there is a watch they are wrapped."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._watches: set[int] = set()
+        self.watches: set[int] = set()
         self._undo = contextlib.ExitStack()
 
     def start(self, watch: SampleWatch) -> None:
         with self._lock:
-            if MAY_PATCH and not self._watches:
-                for module, names in _SEEDING.items():
-                    for name in names:
-                        self._undo.enter_context(_reporting(module, name))
-            self._watches.add(id(watch))
+            if MAY_PATCH and not self.watches:
+                for name in ("seed", "set_state"):
+                    self._undo.enter_context(_reporting(name))
+            self.watches.add(id(watch))
 
     def stop(self, watch: SampleWatch) -> None:
         with self._lock:
-            self._watches.discard(id(watch))
-            if not self._watches:
+            self.watches.discard(id(watch))
+            if not self.watches:
                 self._undo.close()
 
 
 @contextlib.contextmanager
-def _reporting(module: Any, name: str) -> Iterator[None]:
-    original: Callable[..., Any] = getattr(module, name)
+def _reporting(name: str) -> Iterator[None]:
+    original: Callable[..., Any] = getattr(np.random, name)
 
     @functools.wraps(original)
     def report(*args: Any, **kwargs: Any) -> Any:
-        if watch := watching.get():
-            watch.hazard = (
-                f"the dataset calls {module.__name__}.{name}, and all threads share that generator"
-            )
+        if watch := _watching.get():
+            watch.note_seeding(np.random, f"numpy.random.{name}")
         return original(*args, **kwargs)
 
-    setattr(module, name, report)
+    setattr(np.random, name, report)
     try:
         yield
     finally:
-        if getattr(module, name) is report:
-            setattr(module, name, original)
+        if getattr(np.random, name) is report:
+            setattr(np.random, name, original)
 
 
-_seeding = _SeedingWatch()
+_numpy_seeding = _NumpySeeding()

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import os
 import time
 import weakref
 from numbers import Integral
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import Incomparable, digest, torch_private
+from shmloader._base import Incomparable, digest, object_graph, torch_private
 from shmloader._transport import Start, codec
 
 from . import dataloader, known_samplers
@@ -52,10 +53,11 @@ class NextEpoch:
 
     def workers_started(self, loader: DataLoader[Any]) -> None:
         self._at_fork, began_at = None, time.perf_counter()
+        self._shares_memory = bool(object_graph.shared_memory_in(_job_of(loader)))
         self._must_compare = not asked_to_persist(loader)
         if self._must_compare and self._limit_s >= 2 * self._failed_limit_s:
             try:
-                self._at_fork = digest(_job_of(loader), self._limit_s)
+                self._at_fork = digest((_job_of(loader), dict(os.environ)), self._limit_s)
             except Incomparable as error:
                 self._failed_limit_s = self._limit_s
                 self._why_not_compared = (
@@ -84,7 +86,7 @@ class NextEpoch:
         if not self.can_keep_workers():
             return False
         with contextlib.suppress(Incomparable):
-            if digest(_job_of(loader), 4 * self._limit_s) == self._at_fork:
+            if digest((_job_of(loader), dict(os.environ)), 4 * self._limit_s) == self._at_fork:
                 return True
         self.obstacle = _CHANGED
         return False
@@ -100,7 +102,11 @@ class NextEpoch:
             self.obstacle = f"its sampler, a {type(unknown).__name__}, runs only as an epoch starts"
         elif Options.of(loader).batch_param_fn is not None:
             self.obstacle = "batch_param_fn runs only once an epoch has started"
-        elif self.is_as_workers_have_it(loader):
+        elif self._shares_memory:
+            self.obstacle = (
+                "the dataset holds shared memory, which may change before an epoch starts"
+            )
+        elif self.can_keep_workers():
             try:
                 return self._start_a_copy(loader, count)
             except Exception as error:

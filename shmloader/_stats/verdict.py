@@ -21,6 +21,7 @@ _STRAGGLER_RATIO = 2.5
 # and a slow batch this many times as long as the median batch.
 _OUTLIER_RATIO = 4
 _FULL_CORES = 0.7
+_CHEAP_S = 0.0005  # For a batch. Beyond it, a slow sampler or hand-off is the better explanation.
 _MOST_GROWTH = 32  # Of fetch_concurrency in one step, since storage has limits that nothing shows.
 _OUR_OPTIONS = ("fetch_concurrency", "prefetch_next_epoch")
 
@@ -103,9 +104,9 @@ def _directory(facts: Facts) -> str:
 
 def _cheap_data(facts: Facts) -> Advice | None:
     making_s = facts.fetch_s + facts.collate_s
-    if not facts.setup.workers or facts.setup.is_iterable or facts.own_s > 0.001:
+    if not facts.setup.workers or facts.setup.is_iterable or facts.own_s > 2 * _CHEAP_S:
         return None
-    if making_s * facts.batches > min(facts.epoch_wait_s / 2, 0.0005 * facts.batches):
+    if making_s > min(facts.own_s + facts.handoff_s + facts.start_s / facts.batches, _CHEAP_S):
         return None
     return Advice(
         "A batch costs less to make than to get from a worker.",

@@ -31,6 +31,11 @@ def scale():
     return SETTINGS["scale"] * training.WIDTH * uniform()
 
 
+@functools.lru_cache(maxsize=1)
+def options():
+    return {}
+
+
 class Everything:
     level = 0
 
@@ -43,6 +48,10 @@ class Everything:
 
     @property
     def factor(self):
+        return options()
+
+    @functools.cache  # noqa: B019
+    def __getitem__(self, index):
         return scale()
 
 
@@ -52,6 +61,7 @@ CHANGES = {
     "a shared value": lambda data, patch: setattr(data.value, "value", 1),
     "a generator": lambda data, patch: torch.rand(1, generator=data.generator),
     "the class": lambda data, patch: patch.setattr(Everything, "level", 1),
+    "a cached result": lambda data, patch: options().update(scale=uniform()),
     "a global": lambda data, patch: patch.setitem(SETTINGS, "scale", 2),
     "another module": lambda data, patch: patch.setattr(training, "WIDTH", 1),
 }
@@ -60,7 +70,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_any_change_shows(change, monkeypatch):
     before = digest(data := Everything())
-    random.random(), data.factor
+    random.random()
     assert digest(data) == digest(Everything()) == before
     change(data, monkeypatch)
     assert digest(data) != before

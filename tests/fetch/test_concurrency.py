@@ -1,6 +1,7 @@
 """fetch_concurrency."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import os
@@ -442,12 +443,25 @@ class RemembersItsCrop:
         return image, self.corner
 
 
+class RemembersInADict:
+    def __init__(self):
+        self.params = {}
+
+    def __call__(self, index):
+        self.params["corner"] = random.random()
+        time.sleep(0.002)
+        return self.params["corner"]
+
+
+HELD = torch.Generator()
 UNSAFE = {
-    "random.seed": paired(lambda n: random.seed(n), random.random),
+    "calls seed": paired(random.seed, random.random),
     "numpy.random.seed": paired(lambda n: np.random.seed(n), np.random.rand),
-    "torch.manual_seed": paired(lambda n: torch.manual_seed(n), lambda: torch.rand(1)),
-    "torch.set_rng_state": lambda _: torch.set_rng_state(torch.get_rng_state()) or 0,
+    "calls manual_seed": paired(torch.manual_seed, lambda: torch.rand(1)),
+    "manual_seed on": paired(lambda n: HELD.manual_seed(n), lambda: torch.rand(1, generator=HELD)),
+    "calls set_state": lambda _: torch.set_rng_state(torch.get_rng_state()) or 0,
     "RemembersItsCrop.corner": RemembersItsCrop(),
+    "params.corner": RemembersInADict(),
 }
 
 
@@ -473,11 +487,13 @@ def test_what_is_seen_to_be_unsafe_gives_no_batch_and_the_cure_works(cause, work
 @pytest.mark.patches
 def test_plain_draws_counters_and_lazy_handles_are_safe(workers):
     class Busy(Computed):
-        reads, session = 0, None
+        reads, session, table = 0, None, None
 
         def __getitem__(self, index):
             self.reads += 1
             self.session = self.session or threading.local()
+            if self.table is None:
+                self.table = time.sleep(0.01) or list(range(9))
             return draws(index)
 
     loader = DataLoader(Busy(64, None), 4, num_workers=workers, fetch_concurrency=4)
@@ -497,3 +513,19 @@ def test_a_caches_transform_runs_on_one_thread_in_the_order_of_the_samples(kind,
         return time.sleep(0.001 * (index % 3)) or index
 
     assert_same(load(kind(40, late), fetch_concurrency=8), load(Computed(40, late)))
+
+
+@pytest.mark.parametrize("has_lock", [False, True])
+def test_one_open_file_needs_a_lock(has_lock):
+    def load(index):
+        with guard:
+            return file.seek(index), file.read(1)
+
+    guard = threading.Lock() if has_lock else contextlib.nullcontext()
+    with open(__file__, "rb") as file:
+        loader = DataLoader(Computed(32, load), 8, fetch_concurrency=4)
+        if has_lock:
+            assert len(list(loader)) == 4
+        else:
+            with pytest.raises(ValueError, match="one open file"):
+                next(iter(loader))

@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+import types
 import warnings
 
 import numpy as np
@@ -105,6 +106,8 @@ def play(cls, order, program, has_param=False, **options):
     seed_everything(0)
     MODULES_GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
     data, calls, got = Scaled(), itertools.count(), []
+    if not any(step.startswith("shared") for step, _ in program):  # Or there is no head start.
+        data.offset, data.level = 0, types.SimpleNamespace(value=0)
     if has_param:
         options["batch_param_fn"] = lambda rng: next(calls) + rng.random()
     with cls(data, 2, **ORDERS[order](data), num_workers=2, **options) as loader:
@@ -149,7 +152,7 @@ def test_without_one_the_streams_are_those_of_stocks_persistent_workers(step):
 @pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("order", [*list(ORDERS)[:5], *FROM_THE_GLOBAL_GENERATOR])
 def test_torchs_samplers_get_a_head_start_whatever_the_loop_draws(cls, order):
-    data, begun = Scaled(), []
+    data, begun = Computed(14, draws), []
     validation = DataLoader(range(4), **EARLY)
     options = (ORDERS | FROM_THE_GLOBAL_GENERATOR)[order](data)
     with cls(data, 2, **options, **EARLY) as loader, validation:
@@ -316,16 +319,16 @@ def test_a_dataset_that_cannot_be_compared_gets_new_workers_unless_they_persist(
     assert stats.no_head_start is None if persistent else reason in stats.no_head_start
 
 
-def test_a_shared_value_that_is_set_back_between_epochs_spoils_no_batch():
+@pytest.mark.parametrize("persistent", [False, True])
+def test_shared_memory_is_never_read_before_its_epoch(persistent):
     data = Scaled()
-    with DataLoader(data, 2, **EARLY) as loader:
+    with DataLoader(data, 2, **EARLY, persistent_workers=persistent) as loader:
         for _ in range(3):
+            assert {level for batch in loader for level in batch[5].tolist()} == {0}
+            data.level.value = 1  # As for validation.
+            time.sleep(0.05)
             data.level.value = 0
-            batches = iter(loader)
-            assert next(batches)[5].tolist() == [0, 0]
-            data.level.value = 1
-            list(batches), time.sleep(0.05)
-        assert "had changed" in loader.stats().no_head_start
+        assert "shared memory" in loader.stats().no_head_start
 
 
 def test_guessing_a_shuffle_rewinds_no_generator_under_another_thread():
@@ -415,20 +418,24 @@ class Reloaded:
 
     @property
     def offset(self):
-        return sum([SHARD[key] for key in ["scale"]])
+        return sum([SHARD[key] for key in ["scale"]]) + int(os.environ.get("OFFSET", 0))
 
     def __getitem__(self, index):
         return int(self.shard[index]) + self.offset
 
 
-@pytest.mark.parametrize("change", ["a tensor at the old one's address", "a global", "a view"])
-def test_a_change_that_is_easy_to_miss(change):
+@pytest.mark.parametrize(
+    "change", ["a tensor at the old one's address", "a global", "a view", "environ"]
+)
+def test_a_change_that_is_easy_to_miss(change, monkeypatch):
     dataset, seen = Reloaded(), []
     dataset.shard, SHARD["scale"] = torch.zeros(1000), 0
     with DataLoader(dataset, 4, **EARLY) as loader:
         for epoch in range(6):
             if change == "a global":
                 SHARD["scale"] = epoch
+            elif change == "environ":
+                monkeypatch.setenv("OFFSET", str(epoch))
             elif change == "a view":
                 dataset.shard.numpy()[:4] = epoch
             else:

@@ -177,3 +177,17 @@ def test_a_loader_that_a_library_builds_is_told_how_to_get_the_option():
     finally:
         shmloader.uninstall()
     assert setting_in(verdict).startswith("python -m shmloader run --set fetch_concurrency=")
+
+
+def test_its_trials_leave_the_programs_files_alone(tmp_path):
+    def load(index):
+        log.write(f"{index} "), log.flush() if index == 2 else None
+        return waits(source.read(5000)[0])
+
+    (tmp_path / "data").write_bytes(b"".join(bytes([n]) * 5000 for n in range(30)))
+    with open(tmp_path / "data", "rb") as source, open(tmp_path / "log", "w") as log:
+        batches = iter(loader := DataLoader(Computed(30, load), None))
+        got = list(itertools.islice(batches, 10))
+        assert "waits for storage" in loader.stats().verdict
+        assert got + list(batches) == list(range(30))
+    assert (tmp_path / "log").read_text().split() == [str(n) for n in range(30)]
