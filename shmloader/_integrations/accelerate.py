@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from shmloader._loader import DataLoader, epoch_counter
 from shmloader._resume import StatefulDataLoader, count_delivered
 
-from .patching import Patch
+from .patching import Patch, Wrapper, obstacle_to_any
 from .rebuilding import rebuilt, would_lose_features
 from .stock_loaders import is_installed
 
@@ -292,36 +292,47 @@ def _load_state(
     return result
 
 
-_PATCH = Patch(
-    "accelerate",
-    {
-        "data_loader.prepare_data_loader": _prepare,
-        "data_loader.skip_first_batches": _skip_first_batches,
-        "data_loader.DataLoaderAdapter.state_dict": _state_dict,
-        "data_loader.DataLoaderAdapter.load_state_dict": _load_state_dict,
-        "data_loader.DataLoaderAdapter._update_state_dict": _update_state_dict,
-        "data_loader.DataLoaderShard.__iter__": _iterate,
-        "data_loader.DataLoaderShard.set_epoch": _set_epoch,
-        "data_loader.DataLoaderDispatcher.__iter__": _iterate,
-        "data_loader.DataLoaderDispatcher.set_epoch": _set_epoch,
-        "data_loader.DataLoaderDispatcher._fetch_batches": _fetch_batches,
-        "data_loader.SkipDataLoader.__iter__": _iterate,
-        # These two are the first two, unless another library has wrapped those.
-        "accelerator.prepare_data_loader": _prepare,
-        "accelerator.skip_first_batches": _skip_first_batches,
-        "accelerator.save_accelerator_state": _save_state,
-        "accelerator.load_accelerator_state": _load_state,
-    },
-)
-# It cannot wait for a loader: `skip_first_batches(make_loader())` looks the function up first.
-_PATCH.apply()
+_REBUILDERS: dict[str, Wrapper] = {
+    "prepare_data_loader": _prepare,
+    "skip_first_batches": _skip_first_batches,
+}
+_PATCHES = [
+    Patch(
+        "accelerate.data_loader",
+        {
+            **_REBUILDERS,
+            "DataLoaderAdapter.state_dict": _state_dict,
+            "DataLoaderAdapter.load_state_dict": _load_state_dict,
+            "DataLoaderAdapter._update_state_dict": _update_state_dict,
+            "DataLoaderShard.__iter__": _iterate,
+            "DataLoaderShard.set_epoch": _set_epoch,
+            "DataLoaderDispatcher.__iter__": _iterate,
+            "DataLoaderDispatcher.set_epoch": _set_epoch,
+            "DataLoaderDispatcher._fetch_batches": _fetch_batches,
+            "SkipDataLoader.__iter__": _iterate,
+        },
+    ),
+    Patch(
+        "accelerate.checkpointing",
+        {"save_accelerator_state": _save_state, "load_accelerator_state": _load_state},
+    ),
+    # These are the same functions as above, unless another library has wrapped those.
+    Patch("accelerate.accelerator", _REBUILDERS),
+]
+for _patch in _PATCHES:
+    # It cannot wait for a loader: `skip_first_batches(make_loader())` looks the function up first.
+    _patch.apply_for(DataLoader).apply()
 
 
 class _IsPrepared:
     """`Accelerator.prepare` reads this attribute of a loader before it replaces the loader."""
 
     def __get__(self, loader: Any, cls: type) -> bool:
-        if loader is not None and (obstacle := _PATCH.obstacle()) and would_lose_features(loader):
+        if (
+            loader is not None
+            and (obstacle := obstacle_to_any(_PATCHES))
+            and would_lose_features(loader)
+        ):
             raise RuntimeError(
                 f"accelerate would drop this loader's options and state, because {obstacle}."
             )

@@ -18,7 +18,7 @@ from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader
 from shmloader._resume import Samplers, StatefulDataLoader, count_delivered, guards, next_epoch_of
 
-from .patching import Patch
+from .patching import Patch, obstacle_to_any
 
 _COUNTERS = ("ready", "started", "processed", "completed")  # Of Lightning's progress.
 
@@ -290,12 +290,11 @@ _PATCHES = [
 
 
 def _require_hooks() -> None:
-    for patch in _PATCHES:
-        if obstacle := patch.obstacle():
-            raise RuntimeError(
-                "This process has imported Lightning, under which a StatefulDataLoader would not "
-                f"resume exactly, because {obstacle}."
-            )
+    if obstacle := obstacle_to_any(_PATCHES):
+        raise RuntimeError(
+            "This process has imported Lightning, under which a StatefulDataLoader would not "
+            f"resume exactly, because {obstacle}."
+        )
 
 
 guards.append(_require_hooks)

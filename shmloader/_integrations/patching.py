@@ -16,6 +16,7 @@ from shmloader._loader import when_built
 from .import_hook import stop_waiting, when_imported
 
 Wrapper = Callable[..., Any]  # It is called with the original function, and then the arguments.
+_ours: list[Any] = []  # The functions that have replaced a library's.
 
 
 class Patch:
@@ -43,8 +44,9 @@ class Patch:
 
     def apply(self) -> None:
         """It takes effect now, or when the module is imported."""
-        if MAY_PATCH and not self._is_wanted:
-            self._is_wanted = True
+        # A module may have lacked a function only because it was still being imported.
+        if MAY_PATCH and (self._lacking or not self._is_wanted):
+            self._is_wanted, self._lacking = True, None
             when_imported(self._module, self._wrap_all)
 
     def undo(self) -> None:
@@ -53,6 +55,7 @@ class Patch:
         stop_waiting(self._module)
         while self._replaced:
             owner, name, original, ours = self._replaced.pop()
+            _ours.remove(ours)
             if vars(owner).get(name) is ours:
                 _replace(owner, name, ours, original)
 
@@ -77,7 +80,7 @@ class Patch:
             *outer, name = path.split(".")
             owner = functools.reduce(getattr, outer, module)
             original = getattr(owner, name)
-            if all(original is not ours for *_, ours in self._replaced):  # By another path.
+            if original not in _ours:  # It may have come here by an import.
                 self._wrap(owner, name, original, wrapper)
 
     def _wrap(self, owner: Any, name: str, original: Any, wrapper: Wrapper) -> None:
@@ -88,7 +91,12 @@ class Patch:
             return original(*args, **kwargs)
 
         self._replaced.append(entry := (owner, name, original, ours))
+        _ours.append(ours)
         _replace(owner, name, original, ours)
+
+
+def obstacle_to_any(patches: list[Patch]) -> str | None:
+    return next(filter(None, (patch.obstacle() for patch in patches)), None)
 
 
 def _replace(owner: Any, name: str, old: Any, new: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from shmloader._loader import DataLoader, options, when_built
 
-from .patching import Patch
+from .patching import Patch, obstacle_to_any
 from .rebuilding import rebuilt, would_lose_features
 
 _MODULE = "ray.train.torch"
@@ -65,14 +65,18 @@ def __getattr__(name: str) -> Any:
 
 
 def _require_hook(loader: Any) -> None:
-    if (obstacle := _PATCH.obstacle()) and would_lose_features(loader):
+    if (obstacle := obstacle_to_any(_PATCHES)) and would_lose_features(loader):
         raise RuntimeError(
             "This process has imported Ray Train, which would drop this loader's options and "
             f"state, because {obstacle}."
         )
 
 
-_PATCH = _PickledAsOurs(_MODULE, {"prepare_data_loader": _prepare})
-# It cannot wait for a loader: `prepare_data_loader(make_loader())` looks the function up first.
-_PATCH.apply()
+_PATCHES: list[Patch] = [
+    _PickledAsOurs(f"{package}.torch.train_loop_utils", {"prepare_data_loader": _prepare})
+    for package in ("ray.train", "ray.train.v2")
+]
+for _patch in _PATCHES:
+    # It cannot wait for a loader: `prepare_data_loader(make_loader())` looks the function up first.
+    _patch.apply_for(DataLoader).apply()
 when_built.append(_require_hook)

@@ -99,6 +99,16 @@ def test_distributed_checkpoint_in_one_process(tmp_path, kind, count):
     assert_same(list(resumed), list(loader if count is None else batches))
 
 
+def test_a_distributed_checkpoint_that_is_saved_in_the_background(tmp_path):
+    loader, resumed = (StatefulDataLoader(Counting(12, draws), 2) for _ in range(2))
+    next(batches := iter(loader))
+    saving = checkpoint.async_save({"loader": loader}, checkpoint_id=tmp_path)
+    rest = list(batches)
+    saving.result()
+    checkpoint.load({"loader": resumed}, checkpoint_id=tmp_path)
+    assert_same(list(resumed), rest)
+
+
 @pytest.mark.patches
 @pytest.mark.parametrize("name", ["shuffle", "stateful sampler", "stateful stream", "stream"])
 def test_a_distributed_checkpoint_of_format_2_resumes(tmp_path, name):

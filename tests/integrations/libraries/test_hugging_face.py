@@ -1,4 +1,5 @@
 import itertools
+import sys
 import warnings
 
 import accelerate
@@ -175,6 +176,17 @@ def test_installed_options_go_on_after_skip_first_batches(installed):
     installed(batch_seed=1)
     loader = prepare(torch.utils.data.DataLoader(Computed(8, lambda _: torch.rand(())), 2))
     assert_same(list(accelerate.skip_first_batches(loader, 1)), list(loader)[1:])
+
+
+def test_under_run_accelerate_may_be_the_first_to_import_torch(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "from accelerate import Accelerator, skip_first_batches\n"
+        "import shmloader\n"
+        "loader = Accelerator(cpu=True).prepare(shmloader.StatefulDataLoader(range(3)))\n"
+        "print(skip_first_batches(loader, 0).state_dict()['format'])\n"
+    )
+    command = [sys.executable, "-m", "shmloader", "run", "train.py"]
+    assert run(command, cwd=tmp_path).stdout == "shmloader\n"
 
 
 def test_without_hooks_what_needs_them_is_refused(tmp_path):
