@@ -50,7 +50,8 @@ class Source:
         self.is_async = [inspect.iscoroutinefunction(getattr(dataset, n, None)) for n in names]
         self._can_defer = True
         transforms = self._find_transforms()
-        self._attributes, self._transforms = Attributes(dataset, transforms), Attributes(transforms)
+        self._attributes = Attributes(dataset, 64, leaving_out=transforms)
+        self._transforms = Attributes(transforms, 1024)
         self._refusal: str | None = None
         self._was_changed = False
         self._transforms_vary = False  # Then their results are not stored.
@@ -119,7 +120,7 @@ class Source:
                 raise IsAsync
             return await found
         finally:
-            self._attributes.accept()  # What a dataset does to itself as it loads is no change.
+            self._attributes.accept(as_its_own=True)
             self._loading.discard(id(token))
 
     def _fetch_one(self, index: Any) -> Any:
@@ -281,7 +282,7 @@ class Source:
             first = entries.fingerprint(sample)
             again = entries.fingerprint(copy().complete(self.dataset))
             self._transforms_vary = first is None or first != again
-        self._transforms.accept()
+        self._transforms.accept(as_its_own=True)
         return sample, deferred if self._transforms_vary else sample
 
 

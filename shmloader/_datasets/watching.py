@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dis
+import functools
+import itertools
 import random
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,11 +19,11 @@ from shmloader._base import object_graph, rng
 
 _MOST_ITEMS = 64  # Of one container.
 _MOST_OBJECTS = 2000
-_MOST_WATCHED = 64
 _MT19937_BYTES = 624 * 4 + 4  # Its words, and its place among them.
 # Code that names one of these may depend on what no running generator shows.
 _CONTEXT = {"get_batch_info", "get_worker_info", "initial_seed"}
-_ENTROPY = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"}
+_ENTROPY = {"SystemRandom", "urandom", "secrets", "uuid4"}
+_ENTROPY_UNLESS_SEEDED = {"default_rng", "RandomState", "Random"}
 
 
 def _mark(generator: Any) -> Any:
@@ -36,24 +39,37 @@ def _mark(generator: Any) -> Any:
     return rng.get_state(generator)
 
 
+def _takes_entropy(code: types.CodeType) -> bool:
+    if _ENTROPY.intersection(code.co_names):
+        return True
+    if _ENTROPY_UNLESS_SEEDED.intersection(code.co_names):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+        for step, following in itertools.pairwise(steps):
+            is_maker = isinstance(step.argval, str) and step.argval in _ENTROPY_UNLESS_SEEDED
+            if is_maker and "CALL" in following.opname and following.arg == 0:  # No argument.
+                return True
+    return any(_takes_entropy(each) for each in code.co_consts if type(each) is types.CodeType)
+
+
 class Generators:
     """The global generators, and those that an object holds or that its code names."""
 
     def __init__(self, owner: Any) -> None:
         self._all = [random, np.random, torch.default_generator]
         self.globals = frozenset(range(len(self._all)))
-        names: set[str] = set()
+        self.may_use_context = self.may_use_entropy = False
         for _, part in object_graph.reachable(
             owner, "", through_code=True, most=_MOST_OBJECTS, most_items=_MOST_ITEMS
         ):
             if rng.is_generator(part) and not rng.is_global(part):
                 self._all.append(part)
             elif type(part) is random.SystemRandom:
-                names.add("SystemRandom")
+                self.may_use_entropy = True
             elif type(part) is types.FunctionType and part.__name__ != "__init__":
-                names.update(object_graph.names_in(part.__code__))
-        self.may_use_context = bool(names & _CONTEXT)
-        self.may_use_entropy = bool(names & _ENTROPY)
+                self.may_use_context |= not _CONTEXT.isdisjoint(
+                    object_graph.names_in(part.__code__)
+                )
+                self.may_use_entropy |= object_graph.is_own(part) and _takes_entropy(part.__code__)
 
     def marks(self) -> list[Any]:
         return list(map(_mark, self._all))
@@ -73,32 +89,89 @@ class Generators:
                 rng.set_state(generator, state)
 
 
+def _differ(one: Any, other: Any) -> bool:
+    try:
+        return one is not other and bool(one != other)
+    except Exception:  # They are arrays, or hold some.
+        return True
+
+
 class Attributes:
-    """Those of an object and of what it holds, as far as they can be compared at each read."""
+    """What an object's code may read, as far as it can be compared at each read of a cache.
 
-    def __init__(self, owner: Any, leaving_out: Collection[str] = ()) -> None:
-        self._live: list[Any] = []
+    That is its attributes, short lists and dicts, those of what it holds, and the plain values that
+    the program's own code takes from a class, a module or a closure.
+    """
+
+    def __init__(self, owner: Any, most: int, leaving_out: Collection[str] = ()) -> None:
+        containers: list[Any] = []
+        self._variables: list[Callable[[], Any]] = []
         if leaving_out:  # Replacing one of these is a change, but what happens inside it is not.
-            self._live.append(vars(owner))
+            containers.append(vars(owner))
+            self._watch_variables_of(owner)
             owner = {name: each for name, each in vars(owner).items() if name not in leaving_out}
-        for _, part in object_graph.reachable(owner, "", most=_MOST_WATCHED):
+        for _, part in object_graph.reachable(owner, "", most=most, most_items=most // 4):
             if type(part) in (list, dict):
-                self._live.append(part)
-            elif not issubclass(type(part), (type, types.ModuleType, torch.Tensor)):
+                containers.append(part)
+            elif not issubclass(type(part), (type, types.ModuleType, torch.Tensor, dict)):
                 with contextlib.suppress(AttributeError):
-                    self._live.append(object.__getattribute__(part, "__dict__"))
-        self.accept()
+                    containers.append(object.__getattribute__(part, "__dict__"))
+                self._watch_variables_of(part)
+        self._containers = [each for each in containers if type(each) in (list, dict)]
+        self._its_own: set[tuple[int, Any]] = set()
+        self._remember()
 
-    def accept(self) -> None:
-        live = [
-            each for each in self._live if type(each) in (list, dict) and len(each) <= _MOST_ITEMS
-        ]
-        self._pair = live, [each.copy() for each in live]
-        self._live = live
+    def _watch_variables_of(self, part: Any) -> None:
+        classes = [cls for cls in type(part).__mro__ if object_graph.is_own(cls)]
+        members = [member for cls in classes for member in vars(cls).values()]
+        places: list[tuple[Any, Any]] = [(vars(cls), [name for name in vars(cls) if name[:2] != "__"]) for cls in classes]
+        for function in (part, *members):
+            if type(function) is types.FunctionType and object_graph.is_own(function):
+                places.append((function.__globals__, object_graph.names_in(function.__code__)))
+                for cell in function.__closure__ or ():
+                    with contextlib.suppress(ValueError):  # An empty cell.
+                        if type(cell.cell_contents) in object_graph.SCALARS:
+                            self._variables.append(functools.partial(_contents_of, cell))
+        for place, names in places:
+            for name in names:
+                if name in place and type(place[name]) in object_graph.SCALARS:
+                    self._variables.append(functools.partial(place.get, name))
+
+    def _now(self, containers: list[Any]) -> list[Any]:
+        return [*containers, {at: read() for at, read in enumerate(self._variables)}]
+
+    def _remember(self) -> None:
+        containers = [each for each in self._containers if len(each) <= _MOST_ITEMS]
+        self._containers = containers
+        self._seen = containers, [each.copy() for each in self._now(containers)]
+
+    def _changes(self) -> set[tuple[int, Any]]:
+        """Each is a container's id and a key. A list changes as a whole."""
+        containers, seen = self._seen
+        now, changes = self._now(containers), set[tuple[int, Any]]()
+        if not _differ(now, seen):  # An item that is still the same object is not looked at.
+            return changes
+        for place, new, old in zip([*map(id, containers), 0], now, seen, strict=True):
+            if type(new) is dict:
+                keys = {*list(new), *old}
+                changes |= {(place, key) for key in keys if _differ(new.get(key), old.get(key))}
+            elif _differ(new, old):
+                changes.add((place, None))
+        return changes
+
+    def accept(self, as_its_own: bool = False) -> None:
+        """What the object itself writes, such as a counter or a handle, is not watched again."""
+        if changes := self._changes():
+            if as_its_own and len(self._its_own) < _MOST_OBJECTS:
+                self._its_own |= changes
+            self._remember()
 
     def have_changed(self) -> bool:
-        live, seen = self._pair
-        try:
-            return live != seen  # An item that is still the same object is not looked at.
-        except Exception:  # An array was replaced.
-            return True
+        return not self._changes() <= self._its_own
+
+
+def _contents_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has been deleted.
+        return None

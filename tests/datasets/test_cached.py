@@ -346,10 +346,10 @@ class Table(Computed):
 def test_a_bulk_read_asks_for_the_missing_samples_at_once():
     cached = CachedDataset(Subset(table := Table(40, list), range(10, 40)), 1 << 20, str)
     list(DataLoader(cached, 5, sampler=range(0, 30, 2)))
-    earlier = len(table.asked)
+    table.asked.clear()
     batches = list(DataLoader(Subset(cached, range(20)), 10))
     assert batches == [list(map(str, range(at, at + 10))) for at in (10, 20)]
-    assert table.asked[earlier:] == [list(range(11, 20, 2)), list(range(21, 30, 2))]
+    assert table.asked == [list(range(11, 20, 2)), list(range(21, 30, 2))]
 
 
 def test_a_bulk_read_that_is_no_list_of_samples_is_passed_on():

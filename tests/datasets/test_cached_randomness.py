@@ -24,6 +24,7 @@ RANDOM = {
     "a held generator": lambda _: HELD.random(),
     "fresh entropy": lambda _: np.random.default_rng().random(),
     "the system's entropy": lambda _: os.urandom(8),
+    "rare fresh entropy": lambda index: index == 19 and np.random.default_rng().random(),
     "a clock": lambda _: time.perf_counter_ns(),
     "a counter": lambda _: next(COUNTER),
     "a flip": lambda _: random.random() < 0.5,
@@ -95,6 +96,45 @@ def test_a_dataset_that_follows_an_attribute_is_refused_when_that_changes(any_wo
     dataset.epoch = 1
     with pytest.raises(ValueError, match="now gives another sample"):
         next(iter(loader))
+
+
+LEVEL = 0
+
+
+@pytest.mark.parametrize("place", ["class", "module", "closure"])
+def test_so_is_one_that_follows_a_variable(place, monkeypatch):
+    class Levelled(Computed):
+        level = 0
+
+        def __getitem__(self, index):
+            return self.level + LEVEL + level
+
+    level = 0
+    loader = DataLoader(CachedDataset(Levelled(2, None), 1e6), None)
+    assert list(loader) == [0, 0]
+    if place == "class":
+        Levelled.level = 1
+    elif place == "module":
+        monkeypatch.setitem(globals(), "LEVEL", 1)
+    else:
+        level = 1
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+def test_a_generator_with_a_seed_and_a_counter_cause_no_more_loads():
+    class Counts(Computed):
+        loads = 0
+
+        def __getitem__(self, index):
+            self.loads += 1
+            return np.random.default_rng(index).random()
+
+    list(loader := DataLoader(CachedDataset(dataset := Counts(50, None), 1e6), 10))
+    assert dataset.loads == 53
+    dataset.loads = 0
+    list(loader)
+    assert dataset.loads == 0
 
 
 def test_an_attribute_that_does_not_matter_may_change():

@@ -147,7 +147,8 @@ def test_a_transform_with_fresh_entropy_stays_random(root):
 def test_a_transform_that_changes_between_epochs_is_followed(root, workers, in_place):
     def run(wrap):
         resize = transforms.Resize(8)
-        dataset = datasets.ImageFolder(root, transforms.Compose([resize, transforms.ToTensor()]))
+        steps = [*(transforms.CenterCrop(64) for _ in range(20)), resize, transforms.ToTensor()]
+        dataset = datasets.ImageFolder(root, transforms.Compose(steps))
 
         def change(epoch):
             if epoch and in_place:
