@@ -124,7 +124,9 @@ class Attributes:
     def _watch_variables_of(self, part: Any) -> None:
         classes = [cls for cls in type(part).__mro__ if object_graph.is_own(cls)]
         members = [member for cls in classes for member in vars(cls).values()]
-        places: list[tuple[Any, Any]] = [(vars(cls), [name for name in vars(cls) if name[:2] != "__"]) for cls in classes]
+        places: list[tuple[Any, Any]] = [
+            (vars(cls), [name for name in vars(cls) if name[:2] != "__"]) for cls in classes
+        ]
         for function in (part, *members):
             if type(function) is types.FunctionType and object_graph.is_own(function):
                 places.append((function.__globals__, object_graph.names_in(function.__code__)))

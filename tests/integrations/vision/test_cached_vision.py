@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
-from shmloader import CachedDataset, DataLoader
+from shmloader import CachedDataset, DataLoader, fuse
 from shmloader._datasets import begin_read, estimate_cache_bytes, threaded_parts
 from support.compare import assert_same, random_streams, seed_everything
 
@@ -178,6 +178,17 @@ def test_the_first_step_of_a_read_runs_no_transform(root):
     assert random_streams() == before
     assert [each.finish()[0].shape for each in begun] == [(3, 16, 16)] * COUNT
     assert all(each is not CROP for each in vars(*threaded_parts(cached)).values())
+
+
+@pytest.mark.parametrize("options", [{}, {"fetch_concurrency": 4}, {"num_workers": 2}], ids=str)
+@pytest.mark.parametrize("in_file", [False, True])
+def test_with_fuse_and_on_threads(root, options, in_file, tmp_path):
+    directory = tmp_path if in_file else None
+    cached = CachedDataset(datasets.ImageFolder(root, fuse(CROP)), 1e8, directory=directory)
+    got, cache = epochs(cached, **options)
+    want, _ = epochs(datasets.ImageFolder(root, CROP), num_workers=options.get("num_workers", 0))
+    assert_same(got, want)
+    assert cache.hit_rate == 1
 
 
 def test_a_hit_gives_a_fused_transform_the_stored_pixels(root):
