@@ -295,6 +295,12 @@ def holders(storage: torch.UntypedStorage) -> tuple[int, int]:
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
+def weak_storage(storage: torch.UntypedStorage) -> Callable[[], torch.UntypedStorage | None]:
+    """Python's own weak references are not safe for a storage in every torch."""
+    weak = reductions.StorageWeakRef(storage)
+    return lambda: torch.UntypedStorage._new_with_weak_ptr(weak.cdata)
+
+
 def can_move_storage() -> bool:
     """False up to torch 2.11."""
     return hasattr(torch.UntypedStorage, "_swap_data_ptr_")

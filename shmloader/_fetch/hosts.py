@@ -57,8 +57,10 @@ class CallerHost:
     stop_flag: Sequence[int] = b"\0"
     has_warned_of_threads = False
 
-    def __init__(self) -> None:
-        self.lender: native.Lender = native.Lender(SpareStorages()) if AVAILABLE else _NoLender()  # type: ignore[assignment]
+    def __init__(self, owner: int = 0) -> None:
+        """`owner` stands for the loader, whose epochs may reuse each other's memory."""
+        spare = SpareStorages(owner)
+        self.lender: native.Lender = native.Lender(spare) if AVAILABLE else _NoLender()  # type: ignore[assignment]
 
     def warn_of_threads(self) -> None:
         if not self.has_warned_of_threads:

@@ -21,11 +21,23 @@ _FORGOTTEN_AFTER_BATCHES = 8
 
 
 class _Kept:
+    storage: torch.UntypedStorage
+
     def __init__(self, size: int) -> None:
         self.storage, self.size = _new_storage(size), size
         self.owner = self.last_used = -1
         self._address = self.storage.data_ptr()
         self._when_free = torch_private.holders(self.storage)
+        self._find = torch_private.weak_storage(self.storage)
+
+    def let_go(self) -> None:
+        del self.storage
+
+    def take_hold(self) -> bool:
+        """After `let_go`. False if the storage has been freed since."""
+        if (storage := self._find()) is not None:
+            self.storage = storage
+        return storage is not None
 
     def is_free(self) -> bool:
         # Twice, in case another thread passed its hold from one count to the other meanwhile.
@@ -40,16 +52,17 @@ class _Kept:
 
 # One list for the process, so that iterators which are left in mid-epoch do not add up.
 _kept: list[_Kept] = []
+# Those of the epoch that ended last, without a reference. The loop may still hold its last batch.
+_let_go: list[_Kept] = []
 _lock = threading.Lock()
-_numbers = itertools.count()
 _batch_numbers = itertools.count()
 
 
 class SpareStorages:
-    """One iterator's use of the kept storages."""
+    """One iterator's use of the kept storages. `owner` is a number that stands for its loader."""
 
-    def __init__(self) -> None:
-        self._number = next(_numbers)
+    def __init__(self, owner: int = 0) -> None:
+        self._number = owner
         self._most_batches = _BATCHES_AT_FIRST
         weakref.finalize(self, _forget, self._number).atexit = False
 
@@ -64,6 +77,9 @@ class SpareStorages:
             _lock.release()
 
     def _take(self, sizes: tuple[int, ...], now: int) -> list[torch.UntypedStorage]:
+        while _let_go:
+            if (last := _let_go.pop()).owner == self._number and last.take_hold():
+                _kept.append(last)
         free = self._sweep(sizes, now)
         storages = []
         for size in sizes:
@@ -106,7 +122,16 @@ class SpareStorages:
 
 
 def _forget(owner: int) -> None:
-    _kept[:] = [kept for kept in _kept if kept.owner != owner]
+    if not _lock.acquire(blocking=False):  # Then they are forgotten within a few batches.
+        return
+    try:
+        if own := [kept for kept in _kept if kept.owner == owner]:
+            _kept[:] = [kept for kept in _kept if kept.owner != owner]
+            _let_go[:] = own
+        for kept in own:
+            kept.let_go()
+    finally:
+        _lock.release()
 
 
 def _new_storage(size: int) -> torch.UntypedStorage:

@@ -54,7 +54,7 @@ class InProcessIterator(LoaderIterator):
         if loader.num_workers and multiprocessing.current_process().daemon:
             self._host = self._host or NestedHost(job, int(self._base_seed))
             self._pin_memory = False
-        self._host = self._host or CallerHost()
+        self._host = self._host or CallerHost(id(owned))
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
         to_device = ToDevice(device, from_workers=False) if device else None
         if to_device and to_device.has_streams:  # It pins for itself.

@@ -5,6 +5,7 @@ It is run by path, and imports only the standard library: `sys.path` is not yet 
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import signal
@@ -12,6 +13,21 @@ import sys
 import threading
 import traceback
 from typing import Any
+
+_NEVER = 1 << 30
+
+
+def postpone_full_collections() -> None:
+    """Imports make much that stays and little garbage, and each full collection walks all of it."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old + _NEVER)
+
+
+def resume_full_collections() -> None:
+    """A threshold that the script has set meanwhile stays."""
+    young, middle, old = gc.get_threshold()
+    if old >= _NEVER:
+        gc.set_threshold(young, middle, old - _NEVER)
 
 
 def prepare(report_fd: int) -> None:
@@ -36,3 +52,5 @@ def prepare(report_fd: int) -> None:
 
 if __name__ == "shmloader-bootstrap":
     prepare(globals()["report"].detach())
+    if globals()["may_patch"]:
+        postpone_full_collections()

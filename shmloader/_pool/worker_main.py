@@ -17,7 +17,7 @@ import torch
 from shmloader._base import MAY_PATCH, cgroups, native, torch_private
 from shmloader._transport import Descriptor, Job
 
-from . import open_files, signals
+from . import open_files, signals, spawn_bootstrap
 from .worker import Worker
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ def _take_over_process(boot: Boot) -> native.WorkerPort:
         # What was inherited belongs to the consumer: collecting it would run its finalizers here,
         # and copy its pages.
         gc.freeze()
+        spawn_bootstrap.resume_full_collections()
         native.tune_malloc()
         _become_main_thread()
     for descriptor in (boot.link, boot.ring, boot.bell, boot.stack):

@@ -21,7 +21,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shmloader._base import native
+from shmloader._base import MAY_PATCH, native
 from shmloader._transport import Descriptor, Job, WorkerDiedError
 
 from . import signals, worker_main
@@ -68,7 +68,11 @@ class _Bootstrap:
     def __reduce__(self) -> Any:
         path = str(Path(__file__).with_name("spawn_bootstrap.py"))
         report = reduction.DupFd(self._report_fd)
-        return runpy.run_path, (path, {"report": report}, "shmloader-bootstrap")
+        return runpy.run_path, (
+            path,
+            {"report": report, "may_patch": MAY_PATCH},
+            "shmloader-bootstrap",
+        )
 
 
 def _terminate(port: native.ConsumerPort, popen: Any) -> None:

@@ -124,6 +124,18 @@ def test_large_batches_take_no_fresh_pages(collate):
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 2000  # Of 80,000 pages.
 
 
+def test_the_last_batch_of_an_epoch_is_reused_in_the_next_only_once_it_is_dropped():
+    loader, kept = DataLoader(TABLE, SIZE), []
+    for epoch in range(4):
+        addresses = set()
+        for number, batch in enumerate(loader):
+            assert is_filled(batch, number, SIZE)
+            addresses.add(batch.data_ptr())
+        assert len(addresses) == 2 or kept
+        kept += [batch[:]] * (epoch >= 2)
+    assert all(is_filled(last, 11, SIZE) for last in kept)
+
+
 def test_torchs_threads_fill_a_batch_rightly(tmp_path):
     source = """
         torch.set_num_threads(3)

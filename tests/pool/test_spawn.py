@@ -90,10 +90,11 @@ class CountsPickles(Computed):
         return vars(self)
 
 
-def test_the_dataset_is_serialised_once(method):
+def test_the_dataset_is_serialised_once_and_the_collector_is_as_usual(method):
     before = CountsPickles.pickled
-    loader = DataLoader(CountsPickles(3, int), None, num_workers=3, multiprocessing_context=method)
-    assert list(loader) == [0, 1, 2]
+    dataset = CountsPickles(3, lambda index: [index, *gc.get_threshold()])
+    loader = DataLoader(dataset, None, num_workers=3, multiprocessing_context=method)
+    assert list(loader) == [[index, *gc.get_threshold()] for index in range(3)]
     assert CountsPickles.pickled == before + 1
 
 
