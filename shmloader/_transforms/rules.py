@@ -203,6 +203,10 @@ class Pad(_Padding):
     def read(self, step: Any) -> tuple[tuple[int, ...], str, tuple[int, ...]]:
         return settings.sides(step.padding), *self.read_border(step)
 
+    def takes_tensors(self, step: Any) -> bool:
+        """With nothing to add, torch keeps the layout that padding otherwise changes."""
+        return super().takes_tensors(step) and any(settings.sides(step.padding))
+
     def apply(self, step: Any, read: Any, draft: Draft) -> None:
         sides, border, fill = read
         self.require_room(draft, sides, border, fill)

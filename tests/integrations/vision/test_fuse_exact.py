@@ -162,7 +162,7 @@ def test_photo_sizes(kernels, interpolation, as_bytes):
 def test_a_tensors_strides_after_crops_of_one_row_or_column(is_planar):
     image = torch.from_numpy(noise(3, 4, 3)).permute(2, 0, 1)
     image = image.contiguous() if is_planar else image
-    for first in (v2.RandomHorizontalFlip(), v2.CenterCrop(3), v2.CenterCrop((2, 4))):
+    for first in (v2.RandomHorizontalFlip(), v2.Pad(0), v2.CenterCrop(3), v2.CenterCrop((2, 4))):
         pipeline = v2.Compose([first, v2.RandomResizedCrop(3, (0.01, 1), (0.2, 5))])
         fused = fuse(pipeline)
         for seed in range(150):
