@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -79,14 +80,16 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         chart.draw_sweep(_report, curve := _ROOT / "build" / "workers.svg")
         terminalreporter.write_line(f"Throughput by the number of workers is drawn in {curve}.")
     if config.getoption("docs"):
-        for line in _write_docs():
+        for line in _write_docs(config.getoption("rounds")):
             terminalreporter.write_line(line)
 
 
-def _write_docs() -> Iterator[str]:
+def _write_docs(rounds: int) -> Iterator[str]:
+    main = _ROOT / "docs" / "performance.md"
+    main.write_text(re.sub(r"(?<=Rounds behind these figures: )\d+", str(rounds), main.read_text()))
     for page in sorted(_ROOT.glob("docs/*.md")):
         yield from tables.refresh(page, _report.tables())
-    for table in tables.in_page(_ROOT / "docs" / "performance.md"):
+    for table in tables.in_page(main):
         if table[0][0] == "Workload, other loaders":
             chart.draw_bars(table, "Times stock, with two workers", _ROOT / "docs/performance.svg")
         elif table[0][0] == "Workload, no workers":

@@ -23,6 +23,8 @@ class Row:
     setting: str = ""
 
     def __str__(self) -> str:
+        if self.least_ms == self.most_ms:
+            return figure(self.ms)
         return f"{figure(self.ms)} ({figure(self.least_ms)} to {figure(self.most_ms)})"
 
 

@@ -60,7 +60,7 @@ def test_short_epochs(photos: Any, compare: Compare) -> None:
 
 
 @pytest.mark.parametrize("name", ["tokens", "photos", "remote", "model-bound"])
-def test_auto(name: str, photos: Any, compare: Compare) -> None:
+def test_auto(name: str, photos: Any, compare: Compare, report: Report) -> None:
     dataset, size, step_s = {
         "tokens": (next(each for each in WORKLOADS if each.name == "tokens").dataset(), 32, 0),
         "photos": (photos, 64, 0),
@@ -82,8 +82,9 @@ def test_auto(name: str, photos: Any, compare: Compare) -> None:
     # A whole epoch of remote on one worker would take 20 s, and 16 batches tell as much.
     trial = functools.partial(seconds, most_batches=16 if name == "remote" else None)
     best = min(FIXED_COUNTS, key=lambda count: measure.isolated(functools.partial(trial, count)))
-    what = f'An epoch of {name} with num_workers="auto"; the best fixed count, {best}'
-    compare(what, "s", 1.15, *(functools.partial(seconds, count) for count in ("auto", best)))
+    what = f'An epoch of {name} with num_workers="auto"; the best fixed count'
+    report.row(("Workload", "The best fixed count"), name, str(best))
+    compare(what, "s", 1.1, *(functools.partial(seconds, count) for count in ("auto", best)))
 
 
 def training() -> Callable[[Any], None]:
@@ -132,11 +133,10 @@ def test_a_whole_job(
         spread = f"{min(results)[0]:.2f} to {max(results)[0]:.2f}"
         cells = f"{seconds:.2f}", spread, f"{share:.0%}", f"{later:.0%}"
         header = (
-            "Step on photos",
-            "Loader",
+            "Step and loader",
             "Four epochs, s",
             "Spread",
             "Waiting",
             "After the first",
         )
-        report.row(header, name, loader, *cells)
+        report.row(header, f"{name}: {loader}", *cells)
