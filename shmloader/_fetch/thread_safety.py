@@ -12,7 +12,7 @@ import itertools
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -90,10 +90,11 @@ class SampleWatch:
         self._files: dict[str, tuple[Any, int]] = {}
         self.hazard: str | None = None
         if not is_async:  # Coroutines take turns only where they await.
-            self._owners = [(name, now, dict(now)) for name, now in _attribute_dicts(found)]
+            self._owners = list(_attribute_dicts(found))
             self._files = _unguarded_files(found)
             self.hazard = declared_hazard(parts)
-        self._written: dict[str, list[Any]] = defaultdict(list)
+        self._written: dict[str, list[Any]] = {}  # Each attribute's values, from its first on.
+        self._lock = threading.Lock()
         self._has_drawn, self._judged, self.is_watching = False, 0, True
         self.ignore_draws_so_far()
         _numpy_seeding.start(self)
@@ -112,11 +113,12 @@ class SampleWatch:
             yield
         finally:
             _watching.reset(token)
-        for name, now, before in self._owners:
-            for key, value in list(now.items()):
-                if value is not before.get(key) and isinstance(value, _VALUES):
-                    before[key] = value
-                    self._written[f"{name}.{key}"].append(value)
+        with self._lock:  # Or the values of a counter could be noted out of order.
+            for name, now, before in self._owners:
+                for key, value in list(now.items()):
+                    if value is not before.get(key) and isinstance(value, _VALUES):
+                        self._written.setdefault(f"{name}.{key}", [before.get(key)]).append(value)
+                        before[key] = value
 
     def note_seeding(self, generator: Any, function: str) -> None:
         if rng.is_global(generator) or any(generator is each for each in self._generators):
@@ -131,7 +133,7 @@ class SampleWatch:
             )
         for name, values in list(self._written.items()):
             # A count of the running samples is no crop.
-            is_gauge = all(type(n) is int and 0 <= n <= self._seeded_threads for n in values)
+            is_gauge = all(type(n) is int and 0 <= n <= self._seeded_threads for n in values[1:])
             may_draw = self._has_drawn or (self._seeded_threads and not is_gauge)
             if may_draw and not self.hazard and _are_parameters(values):
                 self.hazard = f"its random samples overwrite {name}, which all threads share"
@@ -147,12 +149,14 @@ class SampleWatch:
         _numpy_seeding.stop(self)
 
 
-def _attribute_dicts(found: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
+def _attribute_dicts(found: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any], dict[Any, Any]]]:
+    """Each with a name, and with the values that it has now, or that its class supplies."""
     for path, value in found.items():
         if type(value) is dict and len(value) <= _MOST_KEYS:
-            yield path, value
+            yield path, value, dict(value)
         elif type(value).__dictoffset__ and object_graph.is_users(type(value)):
-            yield type(value).__name__, vars(value)
+            inherited = dict(ChainMap(*map(dict, map(vars, type(value).__mro__))))
+            yield type(value).__name__, vars(value), inherited | vars(value)
 
 
 def _unguarded_files(found: dict[str, Any]) -> dict[str, tuple[Any, int]]:
@@ -165,10 +169,10 @@ def _unguarded_files(found: dict[str, Any]) -> dict[str, tuple[Any, int]]:
 
 def _are_parameters(values: list[Any]) -> bool:
     """Not a counter, nor a table that several threads have each set up on first use."""
-    pairs = list(itertools.pairwise(values))
-    if all(type(a) is type(b) and type(a) in (int, float) and a <= b for a, b in pairs):
+    if all(type(value) in (int, float) for value in values) and values == sorted(values):
         return False
     try:
+        pairs = itertools.pairwise(values[1:])
         return any(digest(a, _MOST_COMPARING_S) != digest(b, _MOST_COMPARING_S) for a, b in pairs)
     except Incomparable:
         return False

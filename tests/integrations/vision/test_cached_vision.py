@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
+import shmloader  # noqa: F401
 from shmloader import CachedDataset, DataLoader, fuse
+from shmloader._base import machine
 from shmloader._datasets import begin_read, estimate_cache_bytes, threaded_parts
 from support.compare import assert_same, random_streams, seed_everything
 
@@ -204,3 +207,26 @@ def test_a_hit_gives_a_fused_transform_the_stored_pixels(root):
     (miss, _), (hit, _) = cached[2], cached[2]
     assert (miss[0], hit[0]) == ("image", "pixels")
     assert_same(hit[1], miss[1])
+
+
+def test_the_verdict_names_fuse_and_a_cache_that_can_be_pasted(root, monkeypatch):
+    def verdict(transform):
+        dataset = Subset(datasets.ImageFolder(root, transform), [*range(COUNT)] * 8)
+        list(loader := DataLoader(dataset, 8))
+        return dataset, loader.stats().verdict
+
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    dataset, text = verdict(CROP)
+    assert "`shmloader.fuse(dataset.dataset.transform)`" in text
+    assert "fuse" not in verdict(fuse(CROP))[1]
+    cached = eval(re.search(r"`(shmloader.CachedDataset.*?)`", text)[1], globals(), locals())
+    got, cache = epochs(cached)
+    assert_same(got, epochs(dataset)[0])
+    assert (cache.hit_rate, cache.is_full) == (1, False)
+
+
+def test_a_fused_and_cached_folder_under_spawn(root):
+    options = {"num_workers": 1, "persistent_workers": True}
+    cached = CachedDataset(datasets.ImageFolder(root, fuse(CROP)), 1 << 30)
+    got, _ = epochs(cached, multiprocessing_context="spawn", **options)
+    assert_same(got, epochs(datasets.ImageFolder(root, CROP), **options)[0])

@@ -395,6 +395,8 @@ def test_can_fuse(api):
 
 @pytest.mark.parametrize("page", list(filter(needs_torchvision, PAGES)), ids=lambda page: page.name)
 def test_the_pages_that_need_torchvision_run(page, tmp_path):
+    (tmp_path / "photos" / "cats").mkdir(parents=True)
+    PHOTO.save(tmp_path / "photos" / "cats" / "0.jpg")
     run_page(page, tmp_path)
 
 
