@@ -78,6 +78,7 @@ def state_to_fill(paths: dict[tuple[Any, ...], Any]) -> dict[str, Any]:
 
 def upgrade_content(content: dict[str, Any]) -> dict[str, Any]:
     """Takes that of a state of any version, and may change it."""
+    content = {"sampler_history": None, "stream_change": None} | content
     if "world_size" in content:
         return content
     record = content["pass"]

@@ -6,13 +6,15 @@ import array
 import contextlib
 import marshal
 import os
+import types
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from shmloader._base import fields
+from shmloader._base import fields, object_graph, rng
 
 Digest = dict[str, int]  # A CRC-32 for each field.
 
@@ -44,6 +46,26 @@ def extend_by_indices(crc: int, indices: Any, only_ints: bool = False) -> int:
             leaf = str(leaf)
         crc = zlib.crc32(_sample_of(leaf), crc)
     return crc
+
+
+def of_attributes(root: Any, avoid: Callable[[Any], bool] = lambda _: False) -> Digest:
+    """Of the numbers, text and arrays that an object holds, and the first items of its lists."""
+    parts = object_graph.reachable(
+        root,
+        "",
+        through_code=True,
+        avoid=lambda part: (
+            avoid(part) or rng.is_generator(part) or type(part) is types.FunctionType
+        ),
+        most=2000,
+        scalars=True,
+    )
+    kinds = (int, float, str, np.generic, np.ndarray, torch.Tensor)
+    return {
+        path: zlib.crc32(_sample_of(part))
+        for path, part in parts
+        if issubclass(type(part), kinds) and type(part) is not bool
+    }
 
 
 def _sample_of(leaf: Any) -> bytes:

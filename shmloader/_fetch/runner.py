@@ -41,14 +41,27 @@ class BatchRunner:
         self.collate_s = 0.0  # Of the last batch.
         self._warns = start.warns_of_threads and isinstance(host, CallerHost)
         self._held: seeding.HeldGenerators | None = None
-        if start.seeds_held and (held := rng.held_by(dataset=job.dataset, collate=job.collate_fn)):
-            self._held = seeding.HeldGenerators(held)
+        self._held_paths: set[str] = set()
+        self._may_make_generators = start.seeds_held  # Until its first batch.
+        if start.seeds_held:
+            self._find_held()
         self._stream: Stream | None = None
         if start.stream:
             self._stream = Stream(job, start, is_in_worker=isinstance(host, WorkerHost))
             self._stream.begin(self)
         else:
             self.open(start.snapshot)
+
+    def _find_held(self) -> bool:
+        """Returns whether it has found a generator that is new."""
+        job = self._job
+        held = rng.held_by(dataset=job.dataset, collate=job.collate_fn)
+        if dataset_state.is_stateful(job.dataset):  # It saves its own.
+            held = {path: each for path, each in held.items() if path.startswith("collate")}
+        if held.keys() <= self._held_paths:
+            return False
+        self._held, self._held_paths = seeding.HeldGenerators(held), set(held)
+        return True
 
     def open(
         self, snapshot: dict[str, Any] | None, after_loading: Callable[[], None] | None = None
@@ -85,16 +98,26 @@ class BatchRunner:
             self._host.warn_of_threads()  # type: ignore[union-attr]
         if self._stream:
             return *self._stream.next(self, batch_index, indices, param), ()
-        if self._held and self._start.seed_key:
-            with self._held.seeded((*self._start.seed_key, batch_index)):
-                kind, batch = self.produce(batch_index, indices, param, load)
-        else:
-            kind, batch = self.produce(batch_index, indices, param, load)
+        kind, batch = self._produce_seeded(batch_index, indices, param, load)
+        if self._may_make_generators:
+            self._may_make_generators = False
+            may_repeat = not (self.managed or self._start.snapshot_every or load)
+            if may_repeat and self._find_held():  # The batch drew from one that was not seeded.
+                del batch
+                kind, batch = self._produce_seeded(batch_index, indices, param, load)
         snapshot = self.snapshot(at_end=False) if self._start.snapshot_every else None
         if self.managed is None:
             return kind, batch, snapshot, ()
         bad, self.managed.bad = self.managed.bad, []
         return kind, batch, snapshot, bad
+
+    def _produce_seeded(
+        self, batch_index: int, indices: Any, param: Any, load: Load | None
+    ) -> tuple[int, Any]:
+        if not (self._held and self._start.seed_key):
+            return self.produce(batch_index, indices, param, load)
+        with self._held.seeded((*self._start.seed_key, batch_index)):
+            return self.produce(batch_index, indices, param, load)
 
     def produce(
         self, batch_index: int, indices: Any, param: Any, load: Load | None = None

@@ -55,6 +55,10 @@ class Stream:
         self._count = 0
         self._digest: digests.Digest = {}
         self._refusal: str | None = None
+        # Of a copy that lives on into the next epoch: before its first batch, and after it.
+        self._attributes: list[digests.Digest] = []
+        if (self._plan.lasts or not is_in_worker) and not dataset_state.is_stateful(job.dataset):
+            self._attributes.append(digests.of_attributes(job.dataset))
 
     def begin(self, runner: BatchRunner) -> None:
         with self._context:
@@ -76,11 +80,24 @@ class Stream:
             )
             snapshot = runner.snapshot(at_end=kind == END) if is_due else None
             generators = self._drawn_states() if snapshot or self._plan.lasts else {}
-        return kind, batch, {"digest": self._digest, "generators": generators, "snapshot": snapshot}
+        report: Snapshot = {"digest": self._digest, "generators": generators, "snapshot": snapshot}
+        if kind == END and len(self._attributes) == 2 and snapshot is None:
+            report["change"] = self._lasting_change()
+        return kind, batch, report
+
+    def _lasting_change(self) -> str | None:
+        """An attribute that changed as the stream started, and then stayed, unlike a position."""
+        before, started = self._attributes
+        now = digests.of_attributes(self._job.dataset)
+        return next(
+            (at for at in now if before.get(at, now[at]) != now[at] == started.get(at)), None
+        )
 
     def _step(self, runner: BatchRunner, *task: Any) -> tuple[int, Any]:
         self._count += 1
         kind, batch = runner.produce(*task)
+        if len(self._attributes) == 1:
+            self._attributes.append(digests.of_attributes(self._job.dataset))
         if kind != END:
             self._digest = digests.extend(self._digest, batch)
         return kind, batch

@@ -8,15 +8,18 @@ back end takes ndarrays as they are.
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from shmloader._loader import DataLoader, warn_once
+from shmloader._base import MAY_PATCH
+from shmloader._loader import DataLoader, warn_once, when_built
 from shmloader._resume import StatefulDataLoader
 
 from .patching import Patch
+from .rebuilding import would_lose_features
 
 
 class _TensorLike(np.ndarray[Any, Any]):
@@ -62,6 +65,24 @@ def _init_adapter(
             "distribution."
         )
 
+
+def _refuse_sharding(loader: Any) -> None:
+    """Without the patch, a distribution shows only if it is set before the loader is built."""
+    library = sys.modules.get("keras.src.distribution.distribution_lib")
+    current = library.distribution() if library else None
+    shards = getattr(current, "auto_shard_dataset", False) and getattr(
+        current, "num_data_shards", 1
+    )
+    if shards > 1 and isinstance(loader, DataLoader) and would_lose_features(loader):
+        raise RuntimeError(
+            "Keras would shard this loader by building torch's in its place, without shmloader's "
+            "options or state. SHMLOADER_PATCH=0 forbids the hook that keeps them. Unset it, or "
+            "use a DistributedSampler and set auto_shard_dataset=False on the distribution."
+        )
+
+
+if not MAY_PATCH:
+    when_built.append(_refuse_sharding)
 
 Patch(
     "keras.src.trainers.data_adapters.torch_data_loader_adapter",

@@ -29,7 +29,7 @@ class ResumablePlan(EpochPlan):
         snapshot_every: int,
         on_open: Callable[[Any, ResumablePlan], None],
     ) -> None:
-        """`workers` is the seed and the generators of persistent workers that read a stream."""
+        """`workers` is the seed and the generators of persistent workers."""
         self.seed = workers["seed"] if workers and workers["seed"] else record["seed"]
         self.workers = workers
         self.bad_count = record["bad_samples"]
@@ -42,6 +42,7 @@ class ResumablePlan(EpochPlan):
         # Until the loop takes something from this epoch, another iter() starts from the same state.
         self.unused_state = loaded_state
         self.finished = False
+        self.stream_change: str | None = None  # An attribute that a stream changed as it started.
         self.samplers: Samplers | None = None  # As they were found once they had started.
         self._failures: list[tuple[int, int]] = []
 
@@ -91,7 +92,7 @@ class ResumablePlan(EpochPlan):
         if not runs_no_user_code(loader.dataset, loader.collate_fn):
             # By the sampler's rank, so that ranks that read the same samples augment them alike.
             self._seed_key = self._seed_key or (record["seed"], samplers.rank(), self.epoch)
-            self._seeds_held = not has_state
+            self._seeds_held = True
 
     def _open_stream(self, loader: DataLoader[Any], samplers: Samplers) -> None:
         record, snapshots = self._place
@@ -115,7 +116,7 @@ class ResumablePlan(EpochPlan):
         snapshot = self.snapshots[lane] if lane < self._lanes else None
         # A worker that lives on has its state, unless it read ahead of a loop that ended early.
         is_ahead = self.workers and snapshot and not snapshot["ended"] and self._snapshot_every == 1
-        if lane not in self._to_load and not is_ahead:
+        if lane not in self._to_load and not (is_ahead and self._is_iterable):
             snapshot = None
         self._to_load.add(lane)
         start = super().start(lane)._replace(snapshot_every=self._snapshot_every, snapshot=snapshot)
@@ -195,6 +196,7 @@ class ResumablePlan(EpochPlan):
         self._failures = [failure for failure in self._failures if failure[1] != lane]
         record, snapshots = dict(self._place[0]), self._place[1]
         report = snapshot or {"digest": {}, "generators": {}, "snapshot": None}
+        self.stream_change = self.stream_change or report.get("change")
         last = report["snapshot"] or {"ended": True, "earlier_pass": False}
         last = self._note_report(record, lane, {**report, "snapshot": last})
         self._place = record, _with(snapshots, lane, last)

@@ -19,6 +19,8 @@ from .sampler_state import Samplers, Shuffler
 
 Snapshot = dict[str, Any]
 
+_MOST_CHANGES = 16
+
 
 class SamplerRun:
     """One epoch of the samplers. A mark says how to get back to just before a given batch.
@@ -42,6 +44,9 @@ class SamplerRun:
         self._private: seeding.PrivateGenerators | None = None
         self.marks: dict[int, dict[str, Any]] = {mark["position"]: mark}
         self.exhausted = False
+        self.generators_at_start = mark["start"]["generators"]
+        self.progress = 0, 0  # How many tasks the samplers have given, and their checksum.
+        self.changes: digests.Digest = {}  # The attributes that they have changed as they ran.
 
     def expect_owners(self, generators: dict[str, str]) -> None:
         """Takes those of a state. A sampler may make one of them only when it starts."""
@@ -58,6 +63,7 @@ class SamplerRun:
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         first = self._first
         goal, later = first["position"], first["later"]
+        before = self._samplers.attributes()
         pulled = self._open(later) if later else []
         # A sampler's state need not say how far it is. Then it goes on with another batch.
         if not pulled or (self._verify and self._extend(0, pulled[0]) != later["next_crc"]):
@@ -66,8 +72,9 @@ class SamplerRun:
             position, crc = later["position"], later["crc"]
         else:
             position, crc = 0 if self._rest is None else self._record["resized"]["first_batch"], 0
+        self._note_changes(before)
         while pulled:
-            position, crc = position + 1, self._extend(crc, pulled[0])
+            self.progress = position, crc = position + 1, self._extend(crc, pulled[0])
             if self._verify and position == goal and crc != first["crc"]:
                 raise self._other_order()
             if position >= goal:
@@ -85,7 +92,13 @@ class SamplerRun:
                     self.marks[position] = {**self.marks[position], "later": later}
         if self._verify and position < goal:
             raise self._other_order()
+        self._note_changes(before)
         self.exhausted = True
+
+    def _note_changes(self, before: digests.Digest) -> None:
+        now = self._samplers.attributes().items()
+        changed = ((path, crc) for path, crc in now if before.get(path) != crc)
+        self.changes = dict(itertools.islice(changed, _MOST_CHANGES))
 
     def _extend(self, crc: int, indices: Any) -> int:
         return digests.extend_by_indices(crc, indices, self._first["only_ints"])

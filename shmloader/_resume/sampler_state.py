@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from shmloader._base import object_graph, rng
-from shmloader._fetch import dataset_state
+from shmloader._fetch import dataset_state, digests
 from shmloader._loader import sampler_chain
 
 _SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -118,6 +118,19 @@ class Samplers:
             for sampler, generator in before:
                 sampler.generator = generator
 
+    def attributes(self) -> digests.Digest:
+        """Checksums of what a user's samplers hold, and a state lacks."""
+        if not self.may_draw or any(self.layout()):
+            return {}
+
+        def is_saved_apart(part: Any) -> bool:
+            is_sampler = issubclass(type(part), Sampler)
+            has_state = is_sampler and dataset_state.is_stateful(part)
+            return has_state or part is self._dataset or issubclass(type(part), DataLoader)
+
+        found = digests.of_attributes(self.chain[0], is_saved_apart)
+        return {path: crc for path, crc in found.items() if not path.endswith(".epoch")}
+
     def layout(self) -> list[bool]:
         return [dataset_state.is_stateful(sampler) for sampler in self.chain]
 
@@ -136,12 +149,12 @@ class Samplers:
                     sampler.epoch = epoch
 
     def _generators(self) -> dict[str, Any]:
-        """By their paths. The loader saves its own."""
+        """By their paths. The loader's own counts only if a user's sampler may draw from it."""
+        unused = None if self.may_draw else self._loaders_generator
         found = {
             path: part
             for path, part in self._held.items()
-            if rng.is_generator(part)
-            and not (rng.is_global(part) or part is self._loaders_generator)
+            if rng.is_generator(part) and not (rng.is_global(part) or part is unused)
         }
         return {_unwrapped(path): part for path, part in rng.without_addresses(found).items()}
 

@@ -17,8 +17,8 @@ from shmloader._base import object_graph, require_int, rng, seeding
 from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader, next_epoch, options, sampler_chain
 
-from . import ranks, resizing, state_format
-from .record import Record, Snapshots, count_delivered, new_record, no_progress
+from . import ranks, resizing, sampler_history, state_format
+from .record import Record, Snapshots, count_delivered, new_record, no_progress, way_on
 from .resumable_plan import ResumablePlan, lasting_workers
 from .sampler_state import Samplers
 
@@ -41,6 +41,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
     _own_generator: torch.Generator | None = None
     _global_seeds: list[int] | None = None
     _sampler_draws = False  # Whether it has used the global generators in an earlier epoch.
+    _sampler_history: sampler_history.History = None  # Of the epochs before the latest.
+    _stream_change: str | None = None  # Likewise.
     _reads_for_all_ranks = False  # As under accelerate's `dispatch_batches`.
     _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
     _as_saved: dict[str, Any] | None = None  # That state, before it was fitted to this loader.
@@ -109,6 +111,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
             record = None
         state, samplers, lanes = self._loaded, Samplers(self), max(self.num_workers, 1)
         snapshots = state["snapshots"] if state else self._lasting_snapshots()
+        if state:
+            self._repeat_earlier_epochs(state, samplers)
         if record:
             assert state is not None
             samplers.set_epochs(record["sampler_epochs"])
@@ -126,6 +130,23 @@ class StatefulDataLoader(DataLoader[_T_co]):
         every = self.snapshot_every_n_steps or 0
         return ResumablePlan(record, snapshots, workers, state, every, StatefulDataLoader._follow)
 
+    def _repeat_earlier_epochs(self, state: dict[str, Any], samplers: Samplers) -> None:
+        is_repeated = sampler_history.catch_up(samplers, state["sampler_history"])
+        if state["pass"] and count_delivered(state["pass"]):
+            return  # The checksums of what was delivered will tell.
+        if not is_repeated:
+            part = f"sampler{next(iter(state['sampler_history']['changes']))}"
+        elif state["stream_change"]:
+            part = f"dataset{state['stream_change']}"
+        else:
+            return
+        raise ValueError(
+            f"Earlier epochs changed {part}, and this loader cannot repeat that, so the order may "
+            "differ from the saved run's. Give its owner a state_dict() and load_state_dict(), or "
+            f"have it shuffle a copy, by an epoch that your loop sets. {way_on(state)} on a new "
+            "loader, in place of loading the state."
+        )
+
     def _new_record(self, epoch: int, samplers: Samplers, lanes: int) -> Record:
         generator, count = self._seeding_generator(), self._epochs.started
         if epoch and not count and generator is self._own_generator:
@@ -136,8 +157,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return record
 
     def _workers_for(self, record: Record, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
-        """A stream's persistent workers keep their seed, and their generators run on."""
-        if not (isinstance(self.dataset, IterableDataset) and self.persistent_workers):
+        """Persistent workers keep their seed, and a stream's generators run on in them."""
+        if not self.persistent_workers:
             return None
         if earlier and len(earlier["generators"]) == len(record["counts"]):
             return earlier
@@ -147,7 +168,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def _follow(self, plan: ResumablePlan) -> None:
         self._sampler_draws |= self._latest is not None and self._latest.run.has_drawn()
+        self._sampler_history, self._stream_change = self._changes(with_latest=True)
         self._latest, self._loaded, self._as_saved = plan, None, None
+
+    def _changes(self, with_latest: bool) -> tuple[sampler_history.History, str | None]:
+        """What samplers and a stream that have no state have done to themselves."""
+        history, change, latest = self._sampler_history, self._stream_change, self._latest
+        if latest is None or not with_latest:
+            return history, change
+        history = sampler_history.extended(history, latest.place()[0], latest.run)
+        return history, change or latest.stream_change
 
     @contextlib.contextmanager
     def _saving(self, content: dict[str, Any]) -> Iterator[None]:
@@ -187,6 +217,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             latest.place() if latest and is_running else (None, self._lasting_snapshots())
         )
         at_rest = latest is None or latest.run.exhausted
+        history, stream_change = self._changes(with_latest=record is None)
         return {
             "num_workers": int(self.num_workers),
             "pass_count": self._epochs.started,
@@ -200,6 +231,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
             "sampler_generators": samplers.generators(),
             "sampler_states": samplers.states() if at_rest else [],
+            "sampler_history": history,
+            "stream_change": stream_change,
             "snapshots": snapshots,
             "pass": record,
         }
@@ -241,6 +274,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         # An epoch that is continued is counted again when it starts.
         self._epochs.started = state["pass_count"] - (state["pass"] is not None)
         self._global_seeds, self._sampler_draws = state["global_seeds"], state["sampler_draws"]
+        self._sampler_history = state["sampler_history"]
+        self._stream_change = state["stream_change"]
         Samplers(self).set_generators(state["sampler_generators"])
         self._set_dataset_generators(state["dataset_generators"])
 
@@ -263,6 +298,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             lasting = self.persistent_workers or not self.num_workers
             snapshots = _from_earlier_pass(state["snapshots"]) if lasting else []
             workers = state["workers"] and lasting_workers(state["workers"], state["pass"])
+            state = {**state, "sampler_history": None, "stream_change": None}
             self._take_up({**state, "pass": None, "snapshots": snapshots, "workers": workers})
 
     def _shape(self) -> dict[str, Any]:

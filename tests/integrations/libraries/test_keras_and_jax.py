@@ -58,6 +58,22 @@ def test_keras_shards_our_loader_and_keeps_its_pool_and_options(tmp_path):
     assert run(script(tmp_path, source), KERAS_BACKEND="jax").stdout == "True\n"
 
 
+def test_without_patches_sharding_that_would_drop_an_option_is_refused(tmp_path):
+    source = """
+        import keras
+        class TwoHosts(keras.distribution.DataParallel):
+            num_data_shards, data_shard_id = 2, 1
+        keras.distribution.set_distribution(TwoHosts())
+        DataLoader(range(8))
+        try:
+            DataLoader(range(8), batch_seed=0)
+        except RuntimeError as error:
+            print(error)
+    """
+    result = run(script(tmp_path, source), KERAS_BACKEND="jax", SHMLOADER_PATCH="0")
+    assert "auto_shard_dataset=False" in result.stdout
+
+
 def test_a_jax_loop():
     step = jax.jit(jax.value_and_grad(lambda weights, x, y: ((x @ weights - y) ** 2).mean()))
 

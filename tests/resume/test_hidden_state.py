@@ -1,0 +1,156 @@
+"""Samplers, datasets and collates that carry something from one epoch or batch to the next."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+from shmloader import StatefulDataLoader
+from support.compare import seed_everything
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
+
+
+class InPlace:
+    def __init__(self):
+        self.indices = list(range(16))
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class Counter:
+    count = 0
+
+    def __iter__(self):
+        self.count += 1
+        yield from random.Random(self.count).sample(range(16), 16)
+
+
+class Drawing:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        return iter(torch.randperm(16, generator=self.generator).tolist())
+
+
+class Sixteen(data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return index
+
+
+class Lazy(Sixteen):
+    rng = None
+
+    def __getitem__(self, index):
+        self.rng = self.rng or np.random.default_rng()
+        return self.rng.random()
+
+
+class WorkerSeed(Sixteen):
+    def __getitem__(self, index):
+        return data.get_worker_info().seed
+
+
+class WithState(Sixteen):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Mixup:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, samples):
+        return torch.tensor(samples) + self.rng.random()
+
+
+def shared_generator():
+    generator = torch.Generator().manual_seed(1)
+    return {"sampler": Drawing(generator), "generator": generator}
+
+
+CASES = {
+    "in place": lambda: {"sampler": InPlace()},
+    "in place, with a worker": lambda: {"sampler": InPlace(), "num_workers": 1},
+    "counter": lambda: {"sampler": Counter()},
+    "shared generator": shared_generator,
+    "lazy generator": lambda: {"dataset": Lazy()},
+    "lazy generator in a worker": lambda: {"dataset": Lazy(), "num_workers": 1},
+    "collate": lambda: {"dataset": WithState(), "collate_fn": Mixup()},
+    "worker's seed": lambda: {
+        "dataset": WorkerSeed(),
+        "num_workers": 1,
+        "persistent_workers": True,
+    },
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_that_is_resumed_again_and_again_is_exact(case):
+    def make(seed):
+        seed_everything(seed)
+        return StatefulDataLoader(**{"dataset": Sixteen(), "batch_size": 4} | CASES[case]())
+
+    def resumed(loader):
+        new = make(1)
+        new.load_state_dict(loader.state_dict())
+        return new
+
+    loader = make(0)
+    expected = [batch.tolist() for _ in range(3) for batch in loader]
+    loader, got = make(0), []
+    for _ in range(3):
+        got.append(next(iter(loader)).tolist())
+        loader = resumed(loader)
+        got += [batch.tolist() for batch in loader]
+        loader = resumed(loader)
+    assert got == expected
+
+
+def after_an_epoch(make):
+    loader, resumed = make(), make()
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    return loader, resumed
+
+
+def test_a_sampler_whose_earlier_epochs_differ_is_refused():
+    _, resumed = after_an_epoch(lambda: StatefulDataLoader(Sixteen(), 4, sampler=InPlace()))
+    resumed.sampler.indices.reverse()
+    with pytest.raises(ValueError, match=r"changed sampler.*indices.*set_epoch\(1\)"):
+        iter(resumed)
+
+
+def test_a_sampler_that_only_keeps_its_last_order_is_not_refused():
+    class Keeping:
+        seed = 0
+
+        def __iter__(self):
+            self.order = random.Random(self.seed).sample(range(16), 16)
+            return iter(self.order)
+
+    loader, resumed = after_an_epoch(lambda: StatefulDataLoader(Sixteen(), None, sampler=Keeping()))
+    loader.sampler.seed = resumed.sampler.seed = 1
+    assert list(resumed) == list(loader)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("kind", [InPlace, Counter])
+def test_a_stream_that_changes_itself_is_refused_between_epochs(kind, options):
+    class Stream(kind, data.IterableDataset):
+        pass
+
+    _, resumed = after_an_epoch(lambda: StatefulDataLoader(Stream(), 4, **options))
+    with pytest.raises(ValueError, match=r"changed dataset\..*state_dict.*set_epoch\(1\)"):
+        iter(resumed)
