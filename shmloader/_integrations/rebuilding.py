@@ -23,6 +23,7 @@ def rebuilt(source: Any, stock: Any, with_state: bool = False) -> Any:
     if had_state:
         ours._own_generator = source._seeding_generator()
         ours._global_seeds, ours._loaded = source._global_seeds, source._loaded
+        ours._sampler_history, ours._stream_change = source._changes(with_latest=True)
     return ours
 
 
