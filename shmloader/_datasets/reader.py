@@ -14,10 +14,12 @@ from typing import Any
 
 from . import entries, identity, wrappers
 from .deferral import Deferred
-from .source import FIRST_TRIALS, IsAsync, Source, Whole, is_list_for
+from .source import FIRST_TRIALS, Changes, IsAsync, Source, Whole, is_list_for
 from .stores import Store
 
 Transform = Callable[[Any], Any] | None
+
+_NEIGHBOURS = 128
 
 
 class Unfinished:
@@ -57,25 +59,27 @@ class Reader:
         self._sources: dict[int, Source] = {}
         self._files: dict[int, identity.Files] = {}
         seen: Counter[type] = Counter()
-        for part in wrappers.parts_of(dataset):
+        for number, part in enumerate(wrappers.parts_of(dataset)):
             if id(part) not in self._sources:
                 # Of a thousand shards of one class, most samples would be first ones.
                 trials = FIRST_TRIALS if seen[type(part)] < 2 else 1
-                self._sources[id(part)] = Source(part, freeze, trials)
+                self._sources[id(part)] = Source(part, number, freeze, trials)
                 seen[type(part)] += 1
 
-    def changes(self) -> list[tuple[bool, bool]]:
+    def changes(self) -> list[Changes]:
         parts = wrappers.parts_of(self._dataset)
         return [self._source_of(part).changes() for part in parts]
 
-    def inherit(self, changes: list[tuple[bool, bool]]) -> None:
+    def inherit(self, changes: list[Changes]) -> None:
         for part, changed in zip(wrappers.parts_of(self._dataset), changes, strict=True):
             self._source_of(part).inherit(changed)
 
     def _source_of(self, part: Any) -> Source:
         if id(part) not in self._sources:  # The user has put it in since.
-            source = Source(part, self._freeze, FIRST_TRIALS)
-            source.inherit((True, True))
+            parts = enumerate(wrappers.parts_of(self._dataset))
+            number = next((at for at, each in parts if each is part), -1)
+            source = Source(part, number, self._freeze, FIRST_TRIALS)
+            source.inherit(Changes(in_dataset=True, in_transforms=True))
             self._sources.setdefault(id(part), source)
         return self._sources[id(part)]
 
@@ -115,6 +119,8 @@ class Reader:
                 self._find(twin := _Read(read.slot, source, read.index))
                 if twin.is_hit:
                     await source.audit(read.index, twin.sample, in_bulk)
+        if missing and source.is_unchecked and self.store.directory and self._is_wanted(missing[0]):
+            await self._audit_neighbours(missing[0], in_bulk)
         if missing and in_bulk:
             if unsplit := await self._load_batch(reads, missing, transform):
                 return unsplit
@@ -128,6 +134,17 @@ class Reader:
         if in_bulk:
             return Unfinished(lambda: [self._finish(read, transform) for read in reads])
         return Unfinished(functools.partial(self._finish, reads[0], transform))
+
+    async def _audit_neighbours(self, miss: _Read, in_bulk: bool) -> None:
+        """Others read the file, so a changed dataset is audited before it adds to it."""
+        source, centre = miss.source, miss.slot or 0
+        source.is_unchecked = False
+        end = min(centre + _NEIGHBOURS, self.store.slot_count, len(self._dataset))
+        for slot in range(max(centre - _NEIGHBOURS, 0), end):
+            if source.owes_audits() and (read := self._locate(slot)).source is source:
+                self._find(read)
+                if read.is_hit and source.wants_audit():
+                    await source.audit(read.index, read.sample, in_bulk)
 
     async def _load_batch(
         self, reads: list[_Read], missing: list[_Read], transform: Transform
@@ -181,7 +198,7 @@ class Reader:
         source, index = read.source, wrappers.as_integer(read.index)
         if index is not None and index < 0:
             index += len(source.dataset)
-        read.tag = index, source.transform_names, self._stamp(source, index)
+        read.tag = (source.number, index), source.transform_names, self._stamp(source, index)
         entry = self.store.find(read.slot)
         if entry is None:
             return

@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import deferral, entries
 from .deferral import CannotDefer, Deferred
@@ -18,6 +18,7 @@ _TRIAL_EVERY = 128
 # A reason for doubt allows so many more second loads.
 _MOST_DOUBTS = 32
 _AUDITS_FOR_A_CHANGE = 4
+_FIRST_CHANGES = 8  # Each later one gets one audit, since there may be one at every step.
 
 _CURE = (
     "Leave in the dataset what is the same in every epoch, and give the rest to the cache, which "
@@ -40,10 +41,19 @@ class Whole:
     """A sample that is yet to be loaded with its transforms in place, so not on a fetch thread."""
 
 
+class Changes(NamedTuple):
+    """Whether the dataset, and whether its transforms, differ from what the cache was given."""
+
+    in_dataset: bool
+    in_transforms: bool
+    written: Any = None  # See `Attributes.written`.
+
+
 class Source:
     """`begin` comes before each read. Only `complete` and `load_whole` run transforms."""
 
-    def __init__(self, dataset: Any, freeze: bool, first_trials: int) -> None:
+    def __init__(self, dataset: Any, number: int, freeze: bool, first_trials: int) -> None:
+        self.number = number  # Its place among the parts.
         self.dataset, self._freeze, self._first_trials = dataset, freeze, first_trials
         names = "__getitem__", "__getitems__"
         # For a read of one sample, and for a bulk read.
@@ -68,7 +78,8 @@ class Source:
             self._loading: set[int] = set()
             self._reseeded: set[int] = set()
             self._misses = self._deferred_misses = self._hits = self._audits = 0
-            self._doubts_left = self._audits_left = _MOST_DOUBTS
+            self._doubts_left, self._change_count = _MOST_DOUBTS, 0
+            self.is_unchecked = self._was_changed  # Since a change, against what is stored.
             self._look_again()
             if self._was_changed or self._generators.may_use_context:
                 self._audits = _AUDITS_FOR_A_CHANGE
@@ -82,28 +93,32 @@ class Source:
         self._generators = Generators(self._twin if is_split else self.dataset)
         self._transform_generators = generators = Generators(transforms)
         self._transforms_vary |= generators.may_use_context or generators.may_use_entropy
+        self._transforms_vary |= self._generators.may_use_context  # An audit needs their input.
 
-    def changes(self) -> tuple[bool, bool]:
-        """Whether the dataset, and whether its transforms, differ from what the cache was given."""
-        return (
+    def changes(self) -> Changes:
+        return Changes(
             self._was_changed or self._attributes.have_changed(),
             self._transforms_changed or self._transforms.have_changed(),
+            self._attributes.written,
         )
 
-    def inherit(self, changes: tuple[bool, bool]) -> None:
-        self._was_changed, self._transforms_changed = changes[0], any(changes)
+    def inherit(self, changes: Changes) -> None:
+        self._was_changed = changes.in_dataset
+        self._transforms_changed = changes.in_dataset or changes.in_transforms
+        self._attributes.share_written(changes.written)
 
     def begin(self) -> None:
         if self._pid != os.getpid():
             self._start_process()
         if self._refusal is not None:
             raise NotRepeatable(self._refusal)
-        if self._freeze or self._loading or not (self._audits_left or self.transform_names):
+        if self._freeze or self._loading:
             return
         if self._attributes.have_changed():
             self._attributes.accept()
-            self._was_changed = self._transforms_changed = True
-            self._audits = _AUDITS_FOR_A_CHANGE
+            self._was_changed = self._transforms_changed = self.is_unchecked = True
+            self._change_count += 1
+            self._audits = _AUDITS_FOR_A_CHANGE if self._change_count <= _FIRST_CHANGES else 1
             self._look_again()
 
     async def _fetch(self, indices: Any, in_bulk: bool) -> Any:
@@ -184,6 +199,8 @@ class Source:
         generators, is_alone = self._generators, self._is_alone(in_bulk)
         marks = generators.marks()
         with generators.put_back(is_alone):
+            if is_alone:  # Only seeding brings them back. A load that draws nothing does not.
+                generators.advance(moved)
             try:
                 again = await self._fetch([index] if in_bulk else index, in_bulk)
                 again = again[0] if in_bulk else again
@@ -207,13 +224,16 @@ class Source:
         self._transforms_changed = self._transforms_changed or self._transforms.have_changed()
         return not self._transforms_changed
 
+    def owes_audits(self) -> bool:
+        return self._audits > 0 and not self._freeze
+
     def wants_audit(self) -> bool:
         """Whether to compare this hit with a new load, because what it depends on may differ."""
         self._hits += 1
         if self._freeze:
             return False
-        if self._audits > 0 and self._audits_left > 0:
-            self._audits, self._audits_left = self._audits - 1, self._audits_left - 1
+        if self._audits > 0:
+            self._audits -= 1
             return True
         return self._generators.may_use_context and self._hits % _TRIAL_EVERY == 0
 

@@ -7,6 +7,7 @@ import ctypes
 import dis
 import functools
 import itertools
+import multiprocessing
 import random
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -15,10 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmloader._base import object_graph, rng
+from shmloader._base import native, object_graph, rng
 
 _MOST_ITEMS = 64  # Of one container.
 _MOST_OBJECTS = 2000
+_MOST_BYTES = 64  # Of an array, a tensor or a shared value.
 _MT19937_BYTES = 624 * 4 + 4  # Its words, and its place among them.
 # Code that names one of these may depend on what no running generator shows.
 _CONTEXT = {"get_batch_info", "get_worker_info", "initial_seed"}
@@ -74,6 +76,13 @@ class Generators:
     def marks(self) -> list[Any]:
         return list(map(_mark, self._all))
 
+    def advance(self, positions: set[int]) -> None:
+        for generator in (self._all[at] for at in positions):
+            if isinstance(generator, torch.Generator):
+                rng.draw_bytes(generator, 1)
+            else:
+                generator.random()
+
     def moved_since(self, marks: list[Any]) -> set[int]:
         """The positions of those generators."""
         return {at for at, each in enumerate(self._all) if _mark(each) != marks[at]}
@@ -99,29 +108,51 @@ def _differ(one: Any, other: Any) -> bool:
 class Attributes:
     """What an object's code may read, as far as it can be compared at each read of a cache.
 
-    That is its attributes, short lists and dicts, those of what it holds, and the plain values that
-    the program's own code takes from a class, a module or a closure.
+    That is its attributes, short lists and dicts, those of what it holds, a few numbers in an array,
+    a tensor or shared memory, and what the program's own code takes from a class, a module or a
+    closure.
     """
 
     def __init__(self, owner: Any, most: int, leaving_out: Collection[str] = ()) -> None:
-        containers: list[Any] = []
+        self._containers: list[Any] = []
         self._variables: list[Callable[[], Any]] = []
+        self._named: dict[int, Any] = {}  # The objects in those variables.
+        self._has_shared_memory = False
         if leaving_out:  # Replacing one of these is a change, but what happens inside it is not.
-            containers.append(vars(owner))
+            self._containers.append(vars(owner))
             self._watch_variables_of(owner)
             owner = {name: each for name, each in vars(owner).items() if name not in leaving_out}
         for _, part in object_graph.reachable(owner, "", most=most, most_items=most // 4):
-            if type(part) in (list, dict):
-                containers.append(part)
-            elif not issubclass(type(part), (type, types.ModuleType, torch.Tensor, dict)):
-                with contextlib.suppress(AttributeError):
-                    containers.append(object.__getattribute__(part, "__dict__"))
-                self._watch_variables_of(part)
-        self._containers = [each for each in containers if type(each) in (list, dict)]
+            self._watch(part)
+            self._watch_variables_of(part)
+        named = list(self._named.values())
+        parts = object_graph.reachable(named, "", avoid=callable, most=most, most_items=most // 4)
+        for _, part in itertools.islice(parts, 1, None):
+            self._watch(part)
+        self._named.clear()
         self._its_own: set[tuple[int, Any]] = set()
+        # Which variables it writes itself. A counter in shared memory also moves in other workers.
+        self.written: Any = None
+        if self._has_shared_memory:
+            self.written = multiprocessing.RawArray("b", len(self._variables))
         self._remember()
 
+    def _watch(self, part: Any) -> None:
+        cls = type(part)
+        if cls in (list, dict):
+            self._containers.append(part)
+        elif issubclass(cls, (ctypes._SimpleCData, ctypes.Array, np.ndarray, torch.Tensor)):
+            if _few_bytes_of(part) is not None:
+                self._variables.append(functools.partial(_few_bytes_of, part))
+                self._has_shared_memory |= object_graph.shared_memory_in(part) is not None
+        elif not issubclass(cls, (type, types.ModuleType, types.FunctionType, dict)):
+            with contextlib.suppress(AttributeError):
+                if type(attributes := object.__getattribute__(part, "__dict__")) is dict:
+                    self._containers.append(attributes)
+
     def _watch_variables_of(self, part: Any) -> None:
+        if issubclass(type(part), (type, types.ModuleType, torch.Tensor, dict)):
+            return
         classes = [cls for cls in type(part).__mro__ if object_graph.is_own(cls)]
         members = [member for cls in classes for member in vars(cls).values()]
         places: list[tuple[Any, Any]] = [
@@ -131,13 +162,17 @@ class Attributes:
             if type(function) is types.FunctionType and object_graph.is_own(function):
                 places.append((function.__globals__, object_graph.names_in(function.__code__)))
                 for cell in function.__closure__ or ():
-                    with contextlib.suppress(ValueError):  # An empty cell.
-                        if type(cell.cell_contents) in object_graph.SCALARS:
-                            self._variables.append(functools.partial(_contents_of, cell))
+                    self._watch_variable(functools.partial(_contents_of, cell))
         for place, names in places:
-            for name in names:
-                if name in place and type(place[name]) in object_graph.SCALARS:
-                    self._variables.append(functools.partial(place.get, name))
+            for name in filter(place.__contains__, names):
+                self._watch_variable(functools.partial(place.get, name))
+
+    def _watch_variable(self, read: Callable[[], Any]) -> None:
+        if type(value := read()) in object_graph.SCALARS:
+            self._variables.append(read)
+        elif not (callable(value) or issubclass(type(value), (types.ModuleType, property))):
+            self._variables.append(read)
+            self._named[id(value)] = value
 
     def _now(self, containers: list[Any]) -> list[Any]:
         return [*containers, {at: read() for at, read in enumerate(self._variables)}]
@@ -166,10 +201,32 @@ class Attributes:
         if changes := self._changes():
             if as_its_own and len(self._its_own) < _MOST_OBJECTS:
                 self._its_own |= changes
+                for place, at in changes if self.written is not None else ():
+                    if place == 0:
+                        self.written[at] = True
             self._remember()
 
     def have_changed(self) -> bool:
-        return not self._changes() <= self._its_own
+        changes = self._changes() - self._its_own
+        return any(place or self.written is None or not self.written[at] for place, at in changes)
+
+    def share_written(self, written: Any) -> None:
+        """Takes `written` of the process that spawned this one."""
+        if written is not None and len(written) == len(self._variables):
+            self.written = written
+
+
+def _few_bytes_of(holder: Any) -> bytes | None:
+    """None if it has more, or they are not at hand."""
+    if type(holder) is torch.Tensor:
+        is_dense = holder.is_cpu and holder.layout is torch.strided and not holder.is_nested
+        if is_dense and 0 < holder.nbytes <= _MOST_BYTES and holder.is_contiguous():
+            return bytes(native.memory_at(holder.data_ptr(), holder.nbytes))
+    elif type(holder) is np.ndarray:
+        return holder.tobytes() if holder.nbytes <= _MOST_BYTES else None
+    elif isinstance(holder, (ctypes._SimpleCData, ctypes.Array)):
+        return bytes(holder) if ctypes.sizeof(holder) <= _MOST_BYTES else None
+    return None
 
 
 def _contents_of(cell: Any) -> Any:

@@ -179,6 +179,23 @@ def test_a_later_run_hits_and_an_edit_to_the_code_starts_afresh(tmp_path, folder
     assert len(list(folder.iterdir())) == 1
 
 
+def test_a_changed_dataset_leaves_nothing_wrong_for_others(folder):
+    cached, other = kept(dataset := Scaled(12), folder), kept(Scaled(12), folder)
+    assert (cached[1], other[1]) == (1, 1)
+    dataset.scale = 2
+    with pytest.raises(ValueError, match="now gives another sample"):
+        cached[4]
+    epoch(other)
+
+
+def test_a_change_that_does_not_matter_keeps_the_file_filling(folder):
+    cached = kept(dataset := Scaled(12), folder)
+    cached[1]
+    dataset.name = "renamed"
+    epoch(cached)
+    assert epoch(kept(Scaled(12), folder)).hits == 12
+
+
 class Texts:
     def __init__(self, paths):
         self.samples = [(str(path), 0) for path in paths]

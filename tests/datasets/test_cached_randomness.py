@@ -1,7 +1,9 @@
 """A cache never freezes what should vary."""
 
+import argparse
 import asyncio
 import itertools
+import multiprocessing
 import os
 import random
 import time
@@ -181,3 +183,72 @@ def test_a_transform_draws_as_it_would_inside_the_dataset():
         loader = DataLoader(each, 3, shuffle=True, collate_fn=list)
         results.append((list(loader), list(loader), random_streams()))
     assert results[0] == results[1]
+
+
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_a_draw_for_another_sample_of_the_batch_is_not_taken_for_seeding():
+    dataset = ComputedInBulk(8, lambda index: random.random() if index % 4 == 1 else 0.0)
+    loader = DataLoader(CachedDataset(dataset, 1e6), 4, collate_fn=list)
+    assert list(loader) != list(loader)
+
+
+def test_a_change_is_seen_after_many_that_did_not_matter():
+    class Late(ByEpoch):
+        def __getitem__(self, index):
+            return index + (self.epoch >= 20)
+
+    loader = DataLoader(CachedDataset(dataset := Late(8, None), 1e6), 4)
+    for epoch in range(20):
+        dataset.epoch = epoch
+        list(loader)
+    dataset.epoch = 20
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+SETTINGS, ARGUMENTS = {"level": 0}, argparse.Namespace(level=0)
+
+
+class ByHolders:
+    def __init__(self):
+        context = multiprocessing.get_context("spawn")
+        self.value, self.loads = context.Value("i", 0), context.Value("i", 0)
+        self.tensor, self.array = torch.zeros(()).share_memory_(), np.zeros(1)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.loads.value += 1
+        held = self.value.value + self.tensor.item() + self.array[0]
+        return index + held + SETTINGS["level"] + ARGUMENTS.level
+
+
+@pytest.mark.parametrize("place", ["value", "tensor", "array", "dict", "namespace"])
+def test_a_change_inside_a_small_holder_is_seen(place, monkeypatch):
+    options = {"num_workers": 1, "persistent_workers": True} if place in ("value", "tensor") else {}
+    list(loader := DataLoader(CachedDataset(dataset := ByHolders(), 1e6), 4, **options))
+    {
+        "value": lambda: setattr(dataset.value, "value", 1),
+        "tensor": lambda: dataset.tensor.fill_(1),
+        "array": lambda: dataset.array.fill(1),
+        "dict": lambda: monkeypatch.setitem(SETTINGS, "level", 1),
+        "namespace": lambda: monkeypatch.setattr(ARGUMENTS, "level", 1),
+    }[place]()
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+def test_a_shared_counter_of_its_own_causes_no_more_loads(any_workers):
+    list(loader := DataLoader(CachedDataset(dataset := ByHolders(), 1e6), 4, **any_workers))
+    dataset.loads.value = 0
+    list(loader)
+    assert dataset.loads.value == 0
+
+
+def test_new_indices_of_a_subset_never_give_the_sample_of_another_part():
+    subset = Subset(ConcatDataset([range(4), range(10, 14)]), [0, 1, 2, 3])
+    loader = DataLoader(CachedDataset(subset, 1e6), None)
+    assert list(loader) == [0, 1, 2, 3]
+    subset.indices = [4, 5, 6, 7]
+    assert list(loader) == [10, 11, 12, 13]

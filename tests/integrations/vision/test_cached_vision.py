@@ -1,6 +1,7 @@
 """The cache keeps what a torchvision dataset loads, and its transforms stay random."""
 
 import collections
+import multiprocessing
 import pickle
 import re
 
@@ -13,7 +14,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import shmloader  # noqa: F401
-from shmloader import CachedDataset, DataLoader, fuse
+from shmloader import CachedDataset, DataLoader, fuse, get_batch_info
 from shmloader._base import machine
 from shmloader._datasets import begin_read, estimate_cache_bytes, threaded_parts
 from support.compare import assert_same, random_streams, seed_everything
@@ -162,6 +163,30 @@ def test_a_transform_that_changes_between_epochs_is_followed(root, workers, in_p
         return epochs(wrap(dataset), change, num_workers=workers)[0]
 
     assert_same(run(lambda dataset: CachedDataset(dataset, 1e8)), run(lambda dataset: dataset))
+
+
+def test_a_transform_that_follows_a_shared_value_is_followed(root):
+    def run(wrap):
+        side = multiprocessing.Value("i", 8)
+        resize = transforms.Lambda(lambda image: image.resize((side.value, side.value)))
+        dataset = datasets.ImageFolder(root, transforms.Compose([resize, transforms.ToTensor()]))
+
+        def change(epoch):
+            side.value = 8 + epoch
+
+        return epochs(wrap(dataset), change, num_workers=1, persistent_workers=True)[0]
+
+    assert_same(run(lambda dataset: CachedDataset(dataset, 1e8)), run(lambda dataset: dataset))
+
+
+def test_a_subclass_that_follows_its_batch_is_refused_with_a_fixed_transform_too(root):
+    class Turned(datasets.ImageFolder):
+        def __getitem__(self, index):
+            image = self.loader(self.samples[index][0])
+            return self.transform(image.rotate(90 * get_batch_info().epoch))
+
+    with pytest.raises(ValueError, match="now gives another sample"):
+        epochs(CachedDataset(Turned(root, CENTRE), 1e8), num_workers=1)
 
 
 def test_a_full_cache_and_a_frozen_one(root):
