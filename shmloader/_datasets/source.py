@@ -302,7 +302,10 @@ class Source:
             first = entries.fingerprint(sample)
             again = entries.fingerprint(copy().complete(self.dataset))
             self._transforms_vary = first is None or first != again
-        self._transforms.accept(as_its_own=True)
+        if self._transforms.accept(as_its_own=True):
+            # The first call may only set them up. Later writes are state, such as for a warm-up.
+            self._transforms_vary |= self._deferred_misses > 1
+            return sample, deferred
         return sample, deferred if self._transforms_vary else sample
 
 

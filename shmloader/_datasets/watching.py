@@ -53,11 +53,19 @@ def _takes_entropy(code: types.CodeType) -> bool:
     return any(_takes_entropy(each) for each in code.co_consts if type(each) is types.CodeType)
 
 
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> tuple[str, ...]:
+    """Not the names of attributes: `self.labels` is no reason to watch the loop's `labels`."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (each for each in code.co_consts if type(each) is types.CodeType)
+    return tuple(dict.fromkeys(itertools.chain(names, *map(_globals_read, inner))))
+
+
 class Generators:
     """The global generators, and those that an object holds or that its code names."""
 
     def __init__(self, owner: Any) -> None:
-        self._all = [random, np.random, torch.default_generator]
+        self._all: list[Any] = [random, np.random, torch.default_generator]
         self.globals = frozenset(range(len(self._all)))
         self.may_use_context = self.may_use_entropy = False
         for _, part in object_graph.reachable(
@@ -108,9 +116,9 @@ def _differ(one: Any, other: Any) -> bool:
 class Attributes:
     """What an object's code may read, as far as it can be compared at each read of a cache.
 
-    That is its attributes, short lists and dicts, those of what it holds, a few numbers in an array,
-    a tensor or shared memory, and what the program's own code takes from a class, a module or a
-    closure.
+    That is its attributes, short lists and dicts, those of what it holds, a few numbers in an
+    array, a tensor or shared memory, and what the program's own code takes from a class, a module
+    or a closure.
     """
 
     def __init__(self, owner: Any, most: int, leaving_out: Collection[str] = ()) -> None:
@@ -154,13 +162,15 @@ class Attributes:
         if issubclass(type(part), (type, types.ModuleType, torch.Tensor, dict)):
             return
         classes = [cls for cls in type(part).__mro__ if object_graph.is_own(cls)]
-        members = [member for cls in classes for member in vars(cls).values()]
+        members = [
+            member for cls in classes for name, member in vars(cls).items() if name != "__init__"
+        ]
         places: list[tuple[Any, Any]] = [
             (vars(cls), [name for name in vars(cls) if name[:2] != "__"]) for cls in classes
         ]
         for function in (part, *members):
             if type(function) is types.FunctionType and object_graph.is_own(function):
-                places.append((function.__globals__, object_graph.names_in(function.__code__)))
+                places.append((function.__globals__, _globals_read(function.__code__)))
                 for cell in function.__closure__ or ():
                     self._watch_variable(functools.partial(_contents_of, cell))
         for place, names in places:
@@ -196,8 +206,12 @@ class Attributes:
                 changes.add((place, None))
         return changes
 
-    def accept(self, as_its_own: bool = False) -> None:
-        """What the object itself writes, such as a counter or a handle, is not watched again."""
+    def accept(self, as_its_own: bool = False) -> bool:
+        """Whether anything changed.
+
+        What the object itself writes, such as a counter or a handle, is not reported by
+        `have_changed` again.
+        """
         if changes := self._changes():
             if as_its_own and len(self._its_own) < _MOST_OBJECTS:
                 self._its_own |= changes
@@ -205,6 +219,7 @@ class Attributes:
                     if place == 0:
                         self.written[at] = True
             self._remember()
+        return bool(changes)
 
     def have_changed(self) -> bool:
         changes = self._changes() - self._its_own

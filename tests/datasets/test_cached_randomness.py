@@ -246,6 +246,22 @@ def test_a_shared_counter_of_its_own_causes_no_more_loads(any_workers):
     assert dataset.loads.value == 0
 
 
+def test_a_global_with_the_name_of_an_attribute_causes_no_more_loads(monkeypatch):
+    class Labelled(Computed):
+        loads, labels = 0, range(8)
+
+        def __getitem__(self, index):
+            self.loads += 1
+            return self.labels[index]
+
+    monkeypatch.setitem(globals(), "labels", [])
+    list(loader := DataLoader(CachedDataset(dataset := Labelled(8, None), 1e6), 2))
+    dataset.loads = 0
+    for batch in loader:
+        globals()["labels"] = batch
+    assert dataset.loads == 0
+
+
 def test_new_indices_of_a_subset_never_give_the_sample_of_another_part():
     subset = Subset(ConcatDataset([range(4), range(10, 14)]), [0, 1, 2, 3])
     loader = DataLoader(CachedDataset(subset, 1e6), None)

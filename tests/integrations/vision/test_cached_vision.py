@@ -189,6 +189,18 @@ def test_a_subclass_that_follows_its_batch_is_refused_with_a_fixed_transform_too
         epochs(CachedDataset(Turned(root, CENTRE), 1e8), num_workers=1)
 
 
+def test_a_transform_that_counts_its_calls_is_applied_at_each_read(root):
+    class WarmUp:
+        calls = 0
+
+        def __call__(self, image):
+            self.calls += 1
+            return CENTRE(image) * (self.calls > 2 * COUNT)
+
+    batches, _ = epochs(CachedDataset(datasets.ImageFolder(root, WarmUp()), 1e8))[0]
+    assert all(image.any() for images, _ in batches[-1] for image in images)
+
+
 def test_a_full_cache_and_a_frozen_one(root):
     dataset = datasets.ImageFolder(root, CROP)
     got, cache = epochs(CachedDataset(dataset, 200_000))
