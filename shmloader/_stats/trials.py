@@ -29,11 +29,18 @@ class Trials:
         return bool(self._results.get("threads"))
 
     def transform_to_fuse(self) -> str | None:
-        """The expression that reaches it."""
-        parts = object_graph.reachable(self._dataset, "dataset", avoid=_wraps_another)
-        return next((path for path, part in parts if callable(part) and can_fuse(part)), None)
+        """The expression that reaches it. A dataset may still hold the original of a fused one."""
+        parts = object_graph.reachable(
+            self._dataset, "", is_closed=lambda _, part: _is_wrapper(part)
+        )
+        wrapped = {id(part.__wrapped__) for _, part in parts if _is_wrapper(part)}
+        parts = object_graph.reachable(self._dataset, "", avoid=lambda part: id(part) in wrapped)
+        for path, part in parts:
+            if callable(part) and not _is_wrapper(part) and can_fuse(part):
+                return "dataset" + path.replace("._dataset.", ".dataset.")  # A cache's.
+        return None
 
 
-def _wraps_another(part: Any) -> bool:
-    """As a transform that is fused already does."""
+def _is_wrapper(part: Any) -> bool:
+    """As a transform that is fused already is."""
     return callable(part) and "__wrapped__" in getattr(part, "__dict__", ())

@@ -134,7 +134,11 @@ def _start_of_epoch(facts: Facts) -> Advice | None:
     cause = f"The loop pauses between epochs, for {start_s:.2f} s until the first batch is made."
     if setup.prefetches_next_epoch:
         return Advice(cause, remark="stats().no_head_start says why nothing was ready.")
-    return Advice(cause, "prefetch_next_epoch=True", start_s) if setup.may_load_ahead else None
+    # Workers that are busy for the whole epoch have no time to begin the next one.
+    idle_s = facts.epoch_s - facts.work_s * facts.batches / setup.workers
+    if not setup.may_load_ahead or idle_s < start_s / 2:
+        return None
+    return Advice(cause, "prefetch_next_epoch=True", start_s)
 
 
 def _device(facts: Facts) -> Advice | None:
@@ -242,7 +246,10 @@ def _computing(facts: Facts, trials: Trials) -> Advice:
     cause = f"{part} is the bottleneck, with {seconds / facts.work_s:.0%} of a batch's work"
     is_dataset, fusing = part == "__getitem__", ""
     if is_dataset and (path := trials.transform_to_fuse()):
-        cure = fusing = f"`shmloader.fuse({path})` gives the same samples faster."
+        cure = fusing = (
+            f"For the same samples faster, put `shmloader.fuse(...)` around `{path}` where you "
+            "build the dataset."
+        )
     if advice := _more_workers(facts, f"{cause}, and cores are free."):
         return advice._replace(remark=f"{advice.remark} {fusing}".strip())
     cause += ", and the cores are full." if _are_cores_full(facts) else "."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -82,7 +84,17 @@ class Fused:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"a fused transform has no attribute {name!r}")
-        return getattr(self.__wrapped__, name)
+        found = getattr(self.__wrapped__, name)
+        if not (inspect.ismethod(found) and found.__self__ is self.__wrapped__):
+            return found
+
+        @functools.wraps(found)
+        def stay_fused(*args: Any, **kwargs: Any) -> Any:
+            """A module's `eval` and `to` return the module."""
+            result = found(*args, **kwargs)
+            return self if result is self.__wrapped__ else result
+
+        return stay_fused
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):

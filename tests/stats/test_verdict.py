@@ -74,6 +74,13 @@ JOBS = {
         "prefetch_next_epoch=True",
     ),
     "storage": (Computed(30, waits), {}, 0.004, "waits for storage", "fetch_concurrency="),
+    "storage, in a short epoch": (
+        Computed(80, waits),
+        {"num_workers": 2, "batch_size": 20, "persistent_workers": True},
+        0,
+        "waits for storage",
+        "fetch_concurrency=",
+    ),
     "straggler": (
         Computed(60, on_a_slow_disk),
         {"num_workers": 3},

@@ -246,6 +246,17 @@ def test_a_hit_gives_a_fused_transform_the_stored_pixels(root):
     assert_same(hit[1], miss[1])
 
 
+def test_the_verdict_names_a_caches_transform_until_it_is_fused(root):
+    def verdict():
+        list(loader := DataLoader(cached, 8, sampler=[*range(COUNT)] * 8))
+        return loader.stats().verdict
+
+    cached = CachedDataset(datasets.ImageFolder(root, CROP), 1 << 30)
+    assert "around `dataset.dataset.transform`" in verdict()
+    cached.dataset.transform = fuse(CROP)  # Its `transforms` still holds the original.
+    assert "fuse" not in verdict()
+
+
 def test_the_verdict_names_fuse_and_a_cache_that_can_be_pasted(root, monkeypatch):
     def verdict(transform):
         dataset = Subset(datasets.ImageFolder(root, transform), [*range(COUNT)] * 8)
@@ -254,7 +265,7 @@ def test_the_verdict_names_fuse_and_a_cache_that_can_be_pasted(root, monkeypatch
 
     monkeypatch.setattr(machine, "cores", lambda: 1)
     dataset, text = verdict(CROP)
-    assert "`shmloader.fuse(dataset.dataset.transform)`" in text
+    assert "`shmloader.fuse(...)` around `dataset.dataset.transform`" in text
     assert "fuse" not in verdict(fuse(CROP))[1]
     cached = eval(re.search(r"`(shmloader.CachedDataset.*?)`", text)[1], globals(), locals())
     got, cache = epochs(cached)

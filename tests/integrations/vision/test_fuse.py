@@ -275,6 +275,14 @@ def test_the_kernels_refuse_sizes_that_do_not_fit(edit):
         native.render_bytes(PIXELS, [edit], 1, 1)
 
 
+def test_a_modules_chained_calls_keep_it_fused():
+    original = v2.Compose([v2.Resize(8), v2.ToImage()])
+    fused = fuse(original)
+    assert fused.eval().to("cpu") is fused
+    assert not original.training
+    assert fused.state_dict() == original.state_dict()
+
+
 def test_only_a_transform_can_be_fused():
     for wrong in (None, [transforms.ToTensor()], transforms.ToTensor):
         with pytest.raises(TypeError, match="fuse takes a transform"):
