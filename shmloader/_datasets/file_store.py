@@ -17,7 +17,7 @@ import time
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import util
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ _PATIENCE_S = 1.0  # With a process that may have been stopped.
 _MOST_LEFT_FREE = 1 << 30
 
 # The slots of the anonymous store, in which a process and its workers keep what they all know.
-_OPENED, _FULL, _CLOSED, _WARNED, _CLAIMED = range(5)
+_OPENED, _FULL, _CLOSED, _WARNED, _VARIANT, _CLAIMED = range(6)
 _EVIDENCE = _CLAIMED + _EVIDENCE_COUNT
 
 # A lock on a file belongs to the whole process. By pid, because a fork may copy one that is held.
@@ -150,6 +150,11 @@ class FileStore(Store):
                 f"that cache {outcome}."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def variant(self, name_now: Callable[[], str]) -> tuple[bytes, ...]:
+        if self._shared.find(_VARIANT) is None:
+            self._note(_VARIANT, bytes.fromhex(name_now()))
+        return (bytes(self._shared.find(_VARIANT) or os.urandom(16)),)
 
     def find(self, slot: int) -> memoryview | None:
         try:

@@ -17,6 +17,7 @@ from .shared_list import SharedList
 
 _MOST_ITEMS = 64
 _MOST_DEPTH = 12
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 
 def name_of(dataset: Any, version: str | None, freeze: bool) -> str:
@@ -29,12 +30,15 @@ def name_of(dataset: Any, version: str | None, freeze: bool) -> str:
             f"this one, because {error}. Open such things on first use, or pass a version that "
             'names this very data, such as version="train-1".'
         ) from None
+    if freeze:  # What it draws is stored too.
+        held = rng.used_by(dataset, "").values()
+        description = description, [rng.dump(each) for each in held if not rng.is_global(each)]
     whole = repr((version, freeze, len(dataset), description))
     return hashlib.sha256(whole.encode()).hexdigest()[:32]
 
 
 def _varies_by_process(value: Any) -> bool:
-    """A set's order does, and a generator's state. What is drawn from one is never stored."""
+    """A set's order does, and a generator's state. Only `freeze` stores what is drawn from one."""
     return type(value) in (set, frozenset) or rng.is_generator(value)
 
 
@@ -96,14 +100,23 @@ def _parts(value: Any, is_vouched: bool) -> list[Any]:
 
 def of_code(dataset: Any) -> bytes:
     """Of the program's own functions that the dataset's parts can be seen to use."""
-    kinds = {type(part): part for part in wrappers.parts_of(dataset)}
-    found = {
-        digest(function.__code__)
-        for part in kinds.values()
-        for _, function in object_graph.reachable(part, "", through_code=True, most=2000)
-        if type(function) is types.FunctionType and object_graph.is_own(function)
-    }
+    pending = list({type(part): part for part in wrappers.parts_of(dataset)}.values())
+    found, classes = set[bytes](), set[type]()
+    while pending:
+        for _, part in object_graph.reachable(pending.pop(), "", through_code=True, most=2000):
+            if type(part) is types.FunctionType and object_graph.is_own(part):
+                found.add(_of_function(part))
+            elif issubclass(type(part), type):  # A helper, which the code makes or calls.
+                new = set(filter(object_graph.is_own, part.__mro__)) - classes
+                classes |= new
+                pending += [m for cls in new for m in vars(cls).values() if type(m) in _METHODS]
     return hashlib.sha256(b"".join(sorted(found))).digest()
+
+
+def _of_function(function: types.FunctionType) -> bytes:
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    plain = (repr(each) for each in defaults if type(each) in object_graph.SCALARS)
+    return digest(function.__code__) + ",".join(plain).encode()
 
 
 class Files:

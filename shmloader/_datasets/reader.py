@@ -170,7 +170,7 @@ class Reader:
     async def _open_store(self, in_bulk: bool, is_async: bool) -> None:
         """Its evidence is the dataset's code, and the first, last and middle samples."""
         count = self.store.slot_count
-        slots = [] if self._freeze or not count else [0, count - 1, count // 2][:count]
+        slots = [0, count - 1, count // 2][:count]
         if self.store.is_kept and all(self._stamp(each, 0) for each in self._sources.values()):
             slots = slots[:2]  # Each sample's own file is looked at too.
         for position in self.store.missing_evidence(1 + len(slots), may_sleep=not is_async):
@@ -187,8 +187,7 @@ class Reader:
         if read.source.is_async[in_bulk] and not is_async:
             return None
         try:
-            sample = await read.source.fetch_unseen(read.index, in_bulk)
-            return None if sample is None else entries.portable_fingerprint(sample)
+            return await read.source.evidence(read.index, in_bulk)
         except Exception:  # A bad sample, which the read that asks for it will report.
             return None
 
@@ -198,7 +197,10 @@ class Reader:
         source, index = read.source, wrappers.as_integer(read.index)
         if index is not None and index < 0:
             index += len(source.dataset)
-        read.tag = (source.number, index), source.transform_names, self._stamp(source, index)
+        own_tag = (source.number, index), source.transform_names, self._stamp(source, index)
+        # The file is named after the dataset as it was. Others must not read what it gives now.
+        variant = self.store.variant(self._name_now) if source.was_changed else ()
+        read.tag = own_tag + variant
         entry = self.store.find(read.slot)
         if entry is None:
             return
@@ -207,12 +209,18 @@ class Reader:
         except Exception:  # Such as for a class that this process lacks, and others may have.
             read.replaces = self.store.is_kept
             return
-        if tag[2] is not None and read.tag[2] is None:  # Its file is gone, and the user vouches.
-            tag = *tag[:2], None
-        if tag == read.tag and source.may_keep(sample):
+        compared = 2 if own_tag[2] is None else 3  # If its file is gone, the user vouches.
+        is_ours = tag[:compared] == own_tag[:compared] and tag[3:] in ((), variant)
+        if is_ours and source.may_keep(sample):
             read.is_hit, read.sample = True, sample
         else:
             read.replaces = True
+
+    def _name_now(self) -> str:
+        try:
+            return identity.name_of(self._dataset, "" if self.store.is_kept else None, False)
+        except ValueError:  # It has got a handle, as from a worker_init_fn.
+            return identity.name_of(self._dataset, "", False)
 
     def _stamp(self, source: Source, index: int | None) -> Any:
         if not self.store.is_kept or index is None:

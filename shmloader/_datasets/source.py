@@ -63,7 +63,7 @@ class Source:
         self._attributes = Attributes(dataset, 64, leaving_out=transforms)
         self._transforms = Attributes(transforms, 1024)
         self._refusal: str | None = None
-        self._was_changed = False
+        self.was_changed = False
         self._transforms_vary = False  # Then their results are not stored.
         self._transforms_changed = False  # Then those that were stored are not used either.
         self._pid, self._starting = 0, {os.getpid(): threading.Lock()}
@@ -79,9 +79,9 @@ class Source:
             self._reseeded: set[int] = set()
             self._misses = self._deferred_misses = self._hits = self._audits = 0
             self._doubts_left, self._change_count = _MOST_DOUBTS, 0
-            self.is_unchecked = self._was_changed  # Since a change, against what is stored.
+            self.is_unchecked = self.was_changed  # Since a change, against what is stored.
             self._look_again()
-            if self._was_changed or self._generators.may_use_context:
+            if self.was_changed or self._generators.may_use_context:
                 self._audits = _AUDITS_FOR_A_CHANGE
             self._pid = pid
 
@@ -97,13 +97,13 @@ class Source:
 
     def changes(self) -> Changes:
         return Changes(
-            self._was_changed or self._attributes.have_changed(),
+            self.was_changed or self._attributes.have_changed(),
             self._transforms_changed or self._transforms.have_changed(),
             self._attributes.written,
         )
 
     def inherit(self, changes: Changes) -> None:
-        self._was_changed = changes.in_dataset
+        self.was_changed = changes.in_dataset
         self._transforms_changed = changes.in_dataset or changes.in_transforms
         self._attributes.share_written(changes.written)
 
@@ -116,7 +116,7 @@ class Source:
             return
         if self._attributes.have_changed():
             self._attributes.accept()
-            self._was_changed = self._transforms_changed = self.is_unchecked = True
+            self.was_changed = self._transforms_changed = self.is_unchecked = True
             self._change_count += 1
             self._audits = _AUDITS_FOR_A_CHANGE if self._change_count <= _FIRST_CHANGES else 1
             self._look_again()
@@ -146,12 +146,20 @@ class Source:
         except CannotDefer:
             return Whole()
 
-    async def fetch_unseen(self, index: Any, in_bulk: bool = False) -> Any:
-        """One sample for our own use, which leaves the generators where they were."""
-        with self._generators.put_back(self._is_alone(in_bulk)):
-            if not in_bulk:
-                return await self._fetch(index, False)
-            return (await self._fetch([index], True))[0]
+    async def _fetch_sample(self, index: Any, in_bulk: bool) -> Any:
+        return (await self._fetch([index], True))[0] if in_bulk else await self._fetch(index, False)
+
+    async def evidence(self, index: Any, in_bulk: bool) -> bytes | None:
+        """A fingerprint that any process gets for this sample. None if it is frozen and random."""
+        generators, prints = self._generators, set()
+        with generators.put_back(self._is_alone(in_bulk)):
+            marks = generators.marks()
+            for _ in range(2 if self._freeze else 1):
+                sample = await self._fetch_sample(index, in_bulk)
+                if sample is None or (self._freeze and generators.moved_since(marks)):
+                    return None
+                prints.add(entries.portable_fingerprint(sample))
+        return prints.pop() if len(prints) == 1 else None
 
     def _is_alone(self, in_bulk: bool) -> bool:
         """Whether every draw during a load is that load's."""
@@ -202,8 +210,7 @@ class Source:
             if is_alone:  # Only seeding brings them back. A load that draws nothing does not.
                 generators.advance(moved)
             try:
-                again = await self._fetch([index] if in_bulk else index, in_bulk)
-                again = again[0] if in_bulk else again
+                again = await self._fetch_sample(index, in_bulk)
             except Exception:  # The first load stands. A failure is no second value.
                 return set()
             reseeded = moved - generators.moved_since(marks) if is_alone else set()
@@ -240,7 +247,8 @@ class Source:
     async def audit(self, index: Any, stored: Any, in_bulk: bool) -> None:
         """Takes a copy of the entry that nobody else has."""
         try:
-            fresh = await self.fetch_unseen(index, in_bulk)
+            with self._generators.put_back(self._is_alone(in_bulk)):
+                fresh = await self._fetch_sample(index, in_bulk)
         except Exception:
             return
         if fresh is None or type(fresh) is Whole:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shmloader._base import cgroups, native
@@ -60,6 +60,10 @@ class Store:
 
     def open(self) -> None:
         """Judges those entries by the evidence."""
+
+    def variant(self, name_now: Callable[[], str]) -> tuple[bytes, ...]:
+        """Marks what a changed dataset stores for others, by its name after the first change."""
+        return ()
 
     def find(self, slot: int) -> memoryview | None:
         """A read-only view is valid while the store lives. A writable one is the caller's own."""

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Subset, get_worker_info
 
 from shmloader import CachedDataset, DataLoader
 from shmloader._base import native
@@ -111,12 +111,14 @@ def test_different_datasets_never_meet(folder, version):
     assert [epoch(each).misses for each in caches] == [0] * len(caches)
 
 
-def test_datasets_that_differ_only_in_their_surroundings_never_meet(folder, monkeypatch):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_datasets_that_differ_only_in_their_surroundings_never_meet(folder, monkeypatch, freeze):
     dataset, caches = Computed(8, lambda index: f"{os.environ['SPLIT']}{index}"), {}
     with pytest.warns(RuntimeWarning, match="starts afresh|taken the file over"):
         for split in "abab":
             monkeypatch.setenv("SPLIT", split)
-            epoch(caches.setdefault(split, CachedDataset(dataset, 1e6, directory=folder)))
+            cached = CachedDataset(dataset, 1e6, freeze=freeze, directory=folder)
+            epoch(caches.setdefault(split, cached))
 
 
 def test_where_equality_cannot_be_told_it_asks_for_a_version(folder):
@@ -188,12 +190,63 @@ def test_a_changed_dataset_leaves_nothing_wrong_for_others(folder):
     epoch(other)
 
 
+@pytest.mark.parametrize("version", [None, "1"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_a_changed_dataset_adds_is_read_only_after_the_same_change(folder, version, workers):
+    caches = [CachedDataset(Scaled(12), 1e6, directory=folder, version=version) for _ in range(4)]
+    for cached, scale in zip(caches, [2, 2, 3, 1], strict=True):
+        cached.dataset.scale = scale  # The first, last and middle samples stay as they are.
+    assert [epoch(each, num_workers=workers).hits for each in caches] == [0, 12, 0, 0]
+
+
 def test_a_change_that_does_not_matter_keeps_the_file_filling(folder):
     cached = kept(dataset := Scaled(12), folder)
     cached[1]
     dataset.name = "renamed"
     epoch(cached)
-    assert epoch(kept(Scaled(12), folder)).hits == 12
+    dataset.name = "renamed again"
+    assert epoch(cached).hits == 12
+
+
+def test_a_handle_from_worker_init_fn_does_not_stop_the_sharing(folder):
+    def connect(_):
+        get_worker_info().dataset.dataset.database = sqlite3.connect(":memory:")
+
+    caches = [CachedDataset(Scaled(12, database=None), 1e6, directory=folder) for _ in range(2)]
+    assert [epoch(each, num_workers=2, worker_init_fn=connect).hits for each in caches] == [0, 12]
+
+
+class Drawn(Scaled):
+    def __getitem__(self, index):
+        return self.rng.random()
+
+
+def test_frozen_datasets_with_other_seeds_never_meet(folder):
+    datasets = [Drawn(3, rng=np.random.default_rng(seed)) for seed in (0, 1)]
+    caches = [CachedDataset(each, 1e6, freeze=True, directory=folder) for each in datasets]
+    for seed, cached in enumerate(caches):
+        assert [cached[at] for at in range(3)] == np.random.default_rng(seed).random(3).tolist()
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        "class L:\n def of(self, i): return NEW if i == 3 else i\nlabel = lambda i: L().of(i)",
+        "class L:\n of = staticmethod(lambda i: NEW if i == 3 else i)\nlabel = lambda i: L.of(i)",
+        "def label(i, third=NEW): return third if i == 3 else i",
+    ],
+    ids=["method", "static method", "default"],
+)
+def test_an_edit_to_a_helper_starts_afresh(folder, helper):
+    def dataset(new):
+        names = {"__name__": __name__}
+        exec(helper.replace("NEW", new), names)
+        exec("class Data:\n __len__ = lambda _: 12\n __getitem__ = lambda _, i: label(i)", names)
+        return names["Data"]()
+
+    assert [epoch(kept(dataset("30"), folder)).hits for _ in range(2)] == [0, 12]
+    with pytest.warns(RuntimeWarning, match="starts afresh"):
+        epoch(kept(dataset("40"), folder))
 
 
 class Texts:
