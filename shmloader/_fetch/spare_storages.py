@@ -47,7 +47,8 @@ class _Kept:
         """`resize_` and `share_memory_` give a storage other memory."""
         storage = self.storage
         is_in_place = (storage.data_ptr(), storage.nbytes()) == (self._address, self.size)
-        return is_in_place and not storage.is_shared() and not vars(storage)
+        is_known = vars(storage) or weakref.getweakrefcount(storage)
+        return is_in_place and not storage.is_shared() and not is_known
 
 
 # One list for the process, so that iterators which are left in mid-epoch do not add up.

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import resource
+import weakref
 
 import numpy as np
 import pytest
@@ -95,6 +96,13 @@ def test_without_workers_reused_memory_shows_no_trace_of_its_last_batch():
         assert batch.untyped_storage().resizable() and not vars(batch.untyped_storage())
         assert is_filled(batch, number, SIZE)
         changes[number % len(changes)](batch)
+
+
+def test_without_workers_a_weak_reference_never_leads_to_another_batch():
+    references = []
+    for batch in DataLoader(TABLE, SIZE):
+        assert all(each() is not batch.untyped_storage() for each in references)
+        references.append(weakref.ref(batch.untyped_storage()))
 
 
 def test_without_workers_numpy_keeps_its_allocator():
