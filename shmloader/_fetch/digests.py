@@ -8,22 +8,28 @@ import marshal
 import os
 import types
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 
-from shmloader._base import fields, object_graph, rng
+from shmloader._base import digest, fields, object_graph, rng
 
 Digest = dict[str, int]  # A CRC-32 for each field.
 
+UNKNOWN = -1
+
+_VALUES = (int, float, str, np.generic, np.ndarray, torch.Tensor)
+_MOST_INDICES = 1 << 25  # A longer array is likely data, and takes too long to read each epoch.
 _MOST_FIELDS = 16
 _MOST_VALUES = 128  # Of one field in one batch.
 
 
-def extend(digest: Digest, batch: Any) -> Digest:
-    result = dict(digest)
+def extend(earlier: Digest, batch: Any) -> Digest:
+    result = dict(earlier)
     with contextlib.suppress(Exception):  # A batch that cannot be walked is a batch all the same.
         for path, leaf in fields.fields(batch, "batch", depth=4, objects=True):
             if path not in result and len(result) == _MOST_FIELDS:
@@ -48,9 +54,46 @@ def extend_by_indices(crc: int, indices: Any, only_ints: bool = False) -> int:
     return crc
 
 
-def of_attributes(root: Any, avoid: Callable[[Any], bool] = lambda _: False) -> Digest:
+def of_attributes(root: Any) -> Digest:
     """Of the numbers, text and arrays that an object holds, and the first items of its lists."""
-    parts = object_graph.reachable(
+    return {
+        path: zlib.crc32(_sample_of(part))
+        for path, part in _attributes(root, lambda _: False)
+        if issubclass(type(part), _VALUES) and type(part) is not bool
+    }
+
+
+def of_whole_attributes(root: Any, avoid: Callable[[Any], bool]) -> Digest:
+    """Also of flags, of lengths, and of every number in a flat list or array.
+
+    An iterator gets `UNKNOWN`, because its place cannot be read.
+    """
+    found = {}
+    for path, part in _attributes(root, avoid):
+        cls = type(part)
+        if issubclass(cls, (np.ndarray, torch.Tensor)) and part.ndim == 1:
+            found[path] = zlib.crc32(_all_of(part))
+        elif issubclass(cls, _VALUES):
+            found[path] = zlib.crc32(_sample_of(part))
+        elif cls in (list, tuple, deque, set) or issubclass(cls, dict):
+            items = list(dict.values(part) if issubclass(cls, dict) else part)
+            are_numbers = all(issubclass(kind, Number) for kind in set(map(type, items)))
+            is_read = are_numbers and cls is not set  # Its order may differ.
+            found[path] = zlib.crc32(_sample_of([len(items), items if is_read else None]))
+        elif issubclass(cls, Iterator):
+            found[path] = UNKNOWN
+    return found
+
+
+def _all_of(values: Any) -> bytes:
+    with contextlib.suppress(Exception):
+        if len(values) <= _MOST_INDICES:
+            return digest(values)
+    return _sample_of(values)
+
+
+def _attributes(root: Any, avoid: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    return object_graph.reachable(
         root,
         "",
         through_code=True,
@@ -60,12 +103,6 @@ def of_attributes(root: Any, avoid: Callable[[Any], bool] = lambda _: False) -> 
         most=2000,
         scalars=True,
     )
-    kinds = (int, float, str, np.generic, np.ndarray, torch.Tensor)
-    return {
-        path: zlib.crc32(_sample_of(part))
-        for path, part in parts
-        if issubclass(type(part), kinds) and type(part) is not bool
-    }
 
 
 def _sample_of(leaf: Any) -> bytes:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from .record import Record, new_record
-from .sampler_run import SamplerRun
+from .sampler_run import SamplerRun, checksum_of
 from .sampler_state import Samplers
 
 History = dict[str, Any] | None
@@ -19,17 +19,21 @@ _SEEDS = ("seed", "global_seeds", "sampler_epochs")
 
 def extended(history: History, record: Record, run: SamplerRun) -> History:
     """With the epoch of `record`, if the samplers changed themselves in it."""
-    if not run.changes:
+    if run.change is None:
         return history
     history = history or {"epochs": [], "generators": run.generators_at_start}
     tasks, crc = run.progress
     epoch = {**{key: record[key] for key in _SEEDS}, "tasks": None if run.exhausted else tasks}
-    return {**history, "epochs": [*history["epochs"], epoch], "changes": run.changes, "crc": crc}
+    changed, attributes = run.change
+    latest = {"changed": changed, "attributes": attributes, "crc": crc}
+    return {**history, "epochs": [*history["epochs"], epoch], **latest}
 
 
 def catch_up(samplers: Samplers, history: History) -> bool:
     """Returns False if that failed. The samplers' epochs and generators stay as they are."""
-    if history is None or history["changes"].items() <= samplers.attributes().items():
+    if history is None:
+        return True
+    if (saved := history["attributes"]) is not None and saved == checksum_of(samplers.attributes()):
         return True
     epochs, generators = samplers.epochs(), samplers.generators()
     try:

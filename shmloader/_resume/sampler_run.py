@@ -19,7 +19,12 @@ from .sampler_state import Samplers, Shuffler
 
 Snapshot = dict[str, Any]
 
-_MOST_CHANGES = 16
+
+def checksum_of(attributes: digests.Digest) -> int | None:
+    """None if one of them cannot be read."""
+    if digests.UNKNOWN in attributes.values():
+        return None
+    return digests.extend_by_indices(0, list(attributes.values()))
 
 
 class SamplerRun:
@@ -46,7 +51,8 @@ class SamplerRun:
         self.exhausted = False
         self.generators_at_start = mark["start"]["generators"]
         self.progress = 0, 0  # How many tasks the samplers have given, and their checksum.
-        self.changes: digests.Digest = {}  # The attributes that they have changed as they ran.
+        # An attribute that they have changed as they ran, and the checksum of all since.
+        self.change: tuple[str, int | None] | None = None
 
     def expect_owners(self, generators: dict[str, str]) -> None:
         """Takes those of a state. A sampler may make one of them only when it starts."""
@@ -96,9 +102,12 @@ class SamplerRun:
         self.exhausted = True
 
     def _note_changes(self, before: digests.Digest) -> None:
-        now = self._samplers.attributes().items()
-        changed = ((path, crc) for path, crc in now if before.get(path) != crc)
-        self.changes = dict(itertools.islice(changed, _MOST_CHANGES))
+        now = self._samplers.attributes()
+        changed = (
+            path for path, crc in now.items() if crc == digests.UNKNOWN or before.get(path) != crc
+        )
+        path = next(itertools.chain(changed, sorted(before.keys() - now.keys())), None)
+        self.change = None if path is None else (path, checksum_of(now))
 
     def _extend(self, crc: int, indices: Any) -> int:
         return digests.extend_by_indices(crc, indices, self._first["only_ints"])

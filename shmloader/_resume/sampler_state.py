@@ -128,7 +128,7 @@ class Samplers:
             has_state = is_sampler and dataset_state.is_stateful(part)
             return has_state or part is self._dataset or issubclass(type(part), DataLoader)
 
-        found = digests.of_attributes(self.chain[0], is_saved_apart)
+        found = digests.of_whole_attributes(self.chain[0], is_saved_apart)
         return {path: crc for path, crc in found.items() if not path.endswith(".epoch")}
 
     def layout(self) -> list[bool]:

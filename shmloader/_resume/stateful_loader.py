@@ -135,7 +135,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if state["pass"] and count_delivered(state["pass"]):
             return  # The checksums of what was delivered will tell.
         if not is_repeated:
-            part = f"sampler{next(iter(state['sampler_history']['changes']))}"
+            part = f"sampler{state['sampler_history']['changed']}"
         elif state["stream_change"]:
             part = f"dataset{state['stream_change']}"
         else:

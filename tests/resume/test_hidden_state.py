@@ -1,5 +1,6 @@
 """Samplers, datasets and collates that carry something from one epoch or batch to the next."""
 
+import itertools
 import random
 
 import numpy as np
@@ -28,6 +29,51 @@ class Counter:
     def __iter__(self):
         self.count += 1
         yield from random.Random(self.count).sample(range(16), 16)
+
+
+class Pool:
+    """It is empty again after two epochs."""
+
+    def __init__(self):
+        self.pool = []
+
+    def __iter__(self):
+        self.pool = self.pool or random.sample(range(16), 16)
+        return iter([self.pool.pop() for _ in range(8)])
+
+
+class LongList:
+    def __init__(self):
+        self.left = list(range(16)) * 9
+
+    def __iter__(self):
+        return iter([self.left.pop() for _ in range(7)])
+
+
+class Cycling:
+    def __init__(self):
+        self.indices = itertools.cycle(range(16))
+
+    def __iter__(self):
+        return itertools.islice(self.indices, 7)
+
+
+class Unseen:
+    def __init__(self):
+        self.seen = set()
+
+    def __iter__(self):
+        new = [index for index in range(16) if index not in self.seen][:5]
+        self.seen.update(new)
+        return iter(new)
+
+
+class BackAndForth:
+    is_back = False
+
+    def __iter__(self):
+        self.is_back = not self.is_back
+        return iter(sorted(range(16), reverse=self.is_back))
 
 
 class Drawing:
@@ -84,6 +130,11 @@ CASES = {
     "in place": lambda: {"sampler": InPlace()},
     "in place, with a worker": lambda: {"sampler": InPlace(), "num_workers": 1},
     "counter": lambda: {"sampler": Counter()},
+    "pool": lambda: {"sampler": Pool()},
+    "long list": lambda: {"sampler": LongList()},
+    "iterator": lambda: {"sampler": Cycling()},
+    "set": lambda: {"sampler": Unseen()},
+    "flag": lambda: {"sampler": BackAndForth()},
     "shared generator": shared_generator,
     "lazy generator": lambda: {"dataset": Lazy()},
     "lazy generator in a worker": lambda: {"dataset": Lazy(), "num_workers": 1},
@@ -116,6 +167,15 @@ def test_a_run_that_is_resumed_again_and_again_is_exact(case):
         got += [batch.tolist() for batch in loader]
         loader = resumed(loader)
     assert got == expected
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+@pytest.mark.parametrize("kind", [Pool, LongList, Cycling, Unseen, BackAndForth])
+def test_a_state_from_between_any_two_epochs_is_exact(kind, epochs):
+    loader, resumed = (StatefulDataLoader(Sixteen(), None, sampler=kind()) for _ in range(2))
+    list(itertools.chain(*[loader] * epochs))
+    resumed.load_state_dict(loader.state_dict())
+    assert [*resumed, *resumed] == [*loader, *loader]
 
 
 def after_an_epoch(make):
