@@ -98,7 +98,8 @@ class BatchRunner:
             self._host.warn_of_threads()  # type: ignore[union-attr]
         if self._stream:
             return *self._stream.next(self, batch_index, indices, param), ()
-        kind, batch = self._produce_seeded(batch_index, indices, param, load)
+        produce = self._produce_seeded if self._held else self.produce
+        kind, batch = produce(batch_index, indices, param, load)
         if self._may_make_generators:
             self._may_make_generators = False
             may_repeat = not (self.managed or self._start.snapshot_every or load)
@@ -114,8 +115,7 @@ class BatchRunner:
     def _produce_seeded(
         self, batch_index: int, indices: Any, param: Any, load: Load | None
     ) -> tuple[int, Any]:
-        if not (self._held and self._start.seed_key):
-            return self.produce(batch_index, indices, param, load)
+        assert self._held and self._start.seed_key
         with self._held.seeded((*self._start.seed_key, batch_index)):
             return self.produce(batch_index, indices, param, load)
 

@@ -20,31 +20,32 @@ class Feeder:
         plan: EpochPlan,
         is_iterable: bool,
         ids: Iterator[int],
-        encode: Callable[[tuple[int, Any, Any]], Any],
+        encode: Callable[[tuple[int, Any, Any]], Any] | None,
     ) -> None:
         self._plan, self._is_iterable, self._ids, self._encode = plan, is_iterable, ids, encode
         self._indices: Any = None  # Of the latest task.
         self.is_exhausted = False
 
-    def pull(self, choose_worker: Callable[[], int] = lambda: 0) -> Task | None:
+    def pull(self, choose_worker: Callable[[], int] | None = None) -> Task | None:
         """If the sampler or `batch_param_fn` fails, the task has that error as its answer."""
         plan, batch_index = self._plan, -1
         try:
             pulled = next(plan.tasks, None)
-            if pulled is None or (worker := choose_worker()) == NO_WORKER:
+            if pulled is None or (worker := choose_worker() if choose_worker else 0) == NO_WORKER:
                 self.is_exhausted = True
                 return None
             batch_index, self._indices = pulled
             if self._is_iterable:
                 batch_index = plan.next_in_lane(worker)
-            body = self._encode((batch_index, self._indices, plan.param(batch_index)))
+            work = batch_index, self._indices, plan.param(batch_index)
+            body = self._encode(work) if self._encode else work
         except Exception as error:
             answer = Answer(ERROR, next(self._ids), value=error)
             return Task(answer.id, batch_index, NO_WORKER, answer=answer)
         return Task(next(self._ids), batch_index, worker, body)
 
     def first_tasks(
-        self, least: int, workers: int, choose_worker: Callable[[], int] = lambda: 0
+        self, least: int, workers: int, choose_worker: Callable[[], int] | None = None
     ) -> Iterator[Task]:
         """With `fetch_concurrency`, as many as keep every worker's threads busy.
 

@@ -68,7 +68,7 @@ class InProcessIterator(LoaderIterator):
             self._threads = threads
             # Inside another loader's worker, our worker info holds only while a batch is made.
             self._ahead = None if loader.num_workers else deque()
-        encode = tuple if self._ahead is None else _as_it_is_now
+        encode = None if self._ahead is None else _as_it_is_now
         self._feeder = Feeder(plan, self._is_iterable, itertools.count(), encode)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:

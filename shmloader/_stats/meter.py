@@ -62,7 +62,8 @@ class Meter:
         self.trials: dict[str, Any] = {}  # What the verdict has found out, in any epoch.
         self.restarts = 0
         self.batches = [0] * lanes
-        self.times: list[Clocks] = [Clocks()] * lanes
+        self._times: list[Clocks] = [Clocks()] * lanes
+        self._making_s = self._collate_s = 0.0  # With no workers.
         self._clocks: dict[int, Clocks] = {}  # Each process's own totals, when last read.
         self.pids: list[int | None] = [None] * lanes
         self.private_bytes: list[int | None] = [None] * lanes
@@ -118,11 +119,16 @@ class Meter:
             sample = seconds, min(cpu_s, seconds), max(seconds - cpu_s - queued_s, 0.0)
             self.sampled = tuple(map(operator.add, self.sampled, sample))
             self._sample_due_at = began_at + _CPU_READING_EVERY_S
-        times, fetch_s = self.times[0], seconds - collate_s
-        # Clocks() itself would cost a fortieth of a small batch.
-        totals = times[0] + fetch_s, times[1] + collate_s, *times[2:]
-        self.times[0] = tuple.__new__(Clocks, totals)
-        return began_at, fetch_s, collate_s
+        self._making_s += seconds
+        self._collate_s += collate_s
+        return began_at, seconds - collate_s, collate_s
+
+    @property
+    def times(self) -> list[Clocks]:
+        """Each worker's, or those of making batches in this process."""
+        if self._making_s:
+            return [Clocks(self._making_s - self._collate_s, self._collate_s)]
+        return self._times
 
     def count(self, asked_at: float, batch_index: int, worker: int, answer: Answer) -> None:
         now = self.last_at = perf_counter()
@@ -151,15 +157,15 @@ class Meter:
         """From now on, this process's times count as the worker's."""
         if worker == len(self.pids):
             self.batches.append(0)
-            self.times.append(Clocks())
+            self._times.append(Clocks())
             self.pids.append(None)
             self.private_bytes.append(None)
         self.pids[worker], self._clocks[worker] = pid, clocks
 
     def update(self, worker: int, pid: int | None, clocks: Clocks) -> None:
         if pid == self.pids[worker] and worker in self._clocks:
-            columns = zip(self.times[worker], clocks, self._clocks[worker], strict=True)
-            self.times[worker] = Clocks(*(total + now - then for total, now, then in columns))
+            columns = zip(self._times[worker], clocks, self._clocks[worker], strict=True)
+            self._times[worker] = Clocks(*(total + now - then for total, now, then in columns))
             self._clocks[worker] = clocks
 
     def read_memory_of(self, worker: int) -> None:
