@@ -127,6 +127,7 @@ def test_a_trace_keeps_only_recent_batches(tmp_path):
     assert {span["args"]["batch"] for span in spans} == set(range(2000, 3000))
 
 
+@pytest.mark.patches
 def test_the_function_serves_a_stock_loader_only_after_install():
     ours, stock = DataLoader(range(6), 2), torch.utils.data.DataLoader(range(6), 2, num_workers=1)
     list(ours), list(stock)
