@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import operator
@@ -59,10 +60,12 @@ class Race:
                 n: Timer(make, workload.batches, self._baseline) for n, make in before.items()
             }
         floors: list[float] = []
+        turns = collections.deque(timers.values())
 
         def one_round() -> None:
-            for timer in timers.values():
+            for timer in turns:
                 timer.run()
+            turns.rotate()  # A run is affected by the one before it, so none is always first.
             if floor:
                 floors.append(measure.isolated(floor))
 
