@@ -103,6 +103,7 @@ def _against_stock(rows: Rows) -> dict[str, str]:
     ours, stock = rows["shmloader"], rows["stock"]
     cells = {"shmloader, ms": str(ours), "Stock, ms": str(stock)}
     cells["Times stock"] = figure(stock.ms / ours.ms)
+    cells["Floor, ms"] = ""  # The manual's table has this column, also for small batches.
     if ours.setting:
         cells["Setting"] = ours.setting
     for name in ("stock with our malloc", "before", "floor", *PEERS):
