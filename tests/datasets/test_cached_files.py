@@ -82,7 +82,7 @@ def test_ranks_hit_what_the_others_loaded(tmp_path, folder):
         cache = loader.stats().cache
         assert (cache.hits, cache.misses, cache.samples) == (20, 0, 40), cache
         assert "shared through" in str(loader.stats())
-        torch.distributed.destroy_process_group()
+        leave_process_group()
     """
     run(torchrun(2, script(tmp_path, source)[1]))
     assert not list(folder.iterdir())

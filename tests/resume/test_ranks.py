@@ -158,7 +158,7 @@ SOURCE = """
             checkpoint.load({"stream": resumed["stream"]}, checkpoint_id="saved")
         except ValueError as error:
             print(error)
-    torch.distributed.destroy_process_group()
+    leave_process_group()
 """
 
 

@@ -49,6 +49,10 @@ def started(command, cwd=None, **variables):
         try:
             yield process
         finally:
+            if process.returncode is None:  # torchrun gives each rank a group of its own.
+                for descendant in psutil.Process(process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        descendant.kill()
             # Once it is reaped, a process with its pid is a stranger, and so is that one's group.
             if process.returncode is None or not psutil.pid_exists(process.pid):
                 with contextlib.suppress(ProcessLookupError):
@@ -148,6 +152,15 @@ def region_of(address):
 def is_in_ring(region):
     """Takes a result of region_of()."""
     return region[0].startswith("/memfd:shmloader")
+
+
+def leave_process_group():
+    """torch 2.6 holds the GIL while it joins gloo's threads, and hangs if one of them has yet to
+    free the tensors of the last collective. The barrier lets them."""
+    from torch import distributed
+
+    distributed.barrier()
+    distributed.destroy_process_group()
 
 
 def torchrun(processes, *arguments):

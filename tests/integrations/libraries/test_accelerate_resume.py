@@ -60,7 +60,7 @@ SOURCE = """
             assert got == whole[step : step + 9], (name, step, got, whole)
             loader.close()
         accelerator.print(name)
-    torch.distributed.destroy_process_group()
+    leave_process_group()
 """
 
 RESIZED = """
@@ -71,7 +71,7 @@ RESIZED = """
         loader.load_state_dict(torch.load("state.pt"))
     next(iter(loader))
     torch.save(loader.state_dict(), "state.pt" if os.environ["RANK"] == "0" else os.devnull)
-    torch.distributed.destroy_process_group()
+    leave_process_group()
 """
 
 

@@ -61,9 +61,12 @@ def test_keras_shards_our_loader_and_keeps_its_pool_and_options(tmp_path):
 def test_without_patches_sharding_that_would_drop_an_option_is_refused(tmp_path):
     source = """
         import keras
+        from keras.src.trainers.data_adapters import get_data_adapter
         class TwoHosts(keras.distribution.DataParallel):
             num_data_shards, data_shard_id = 2, 1
         keras.distribution.set_distribution(TwoHosts())
+        stock = get_data_adapter(torch.utils.data.DataLoader(range(8)))
+        print(len(list(stock.get_numpy_iterator())))
         DataLoader(range(8))
         try:
             DataLoader(range(8), batch_seed=0)
@@ -71,7 +74,11 @@ def test_without_patches_sharding_that_would_drop_an_option_is_refused(tmp_path)
             print(error)
     """
     result = run(script(tmp_path, source), KERAS_BACKEND="jax", SHMLOADER_PATCH="0")
-    assert "auto_shard_dataset=False" in result.stdout
+    stocks_batches, _, refusal = result.stdout.partition("\n")
+    if stocks_batches == "8":  # An older Keras does not shard a torch loader.
+        assert not refusal
+    else:
+        assert "auto_shard_dataset=False" in refusal
 
 
 def test_a_jax_loop():

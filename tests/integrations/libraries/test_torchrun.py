@@ -22,7 +22,7 @@ TRAIN = """
     (seeded,) = DataLoader(Computed(1, load), None, **options)
     with open(f"{sys.argv[1]}-{distributed.get_rank()}.json", "w") as file:
         json.dump([losses, *seeded], file)
-    distributed.destroy_process_group()
+    leave_process_group()
 """
 
 
@@ -60,7 +60,7 @@ RESUME = """
         print(json.dumps(had))
     loader.set_epoch(5)
     assert steps or torch.cat(list(loader)).tolist() == list(sampler)
-    distributed.destroy_process_group()
+    leave_process_group()
 """
 
 
