@@ -36,6 +36,7 @@ def pretend_accelerator(monkeypatch):
         monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
     if torch.__version__ < "2.7":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")
