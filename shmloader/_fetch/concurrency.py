@@ -20,12 +20,14 @@ from types import FrameType
 from typing import Any
 
 from . import batch_info, event_loop
-from .thread_safety import SampleWatch
+from .thread_safety import SampleWatch, UnsafeOnThreads
 
 # At exit, the samples that are being loaded have this long to finish,
 _GRACE_S = 1.0
 # and this long to get out of torch once they have been interrupted.
 _MOST_UNWINDING_S = 5.0
+# For the samples in hand at `close()` or a refusal. A thread that is stuck cannot be ended.
+_MOST_WAITING_S = 5.0
 _UNWATCHED = contextlib.nullcontext()
 
 
@@ -46,6 +48,8 @@ class Call:
         self.runs_in: Any = None  # The id of its thread, or its coroutine.
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
+        if self.watch and self.watch.hazard:
+            raise UnsafeOnThreads(self.watch.hazard)
         return self.watch.sample() if self.watch and self.watch.is_watching else _UNWATCHED
 
     def stack(self) -> str:
@@ -94,6 +98,7 @@ class Executor:
         self._queue: queue.SimpleQueue[tuple[Call, Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._tasks: set[Future[None]] = set()  # A loop keeps only weak references.
+        self._running: set[Future[Any]] = set()
         _executors.add(self)
 
     def start(self, call: Call) -> None:
@@ -131,6 +136,9 @@ class Executor:
         self._queue.put(None)
 
     def _may_run(self, future: Future[Any]) -> bool:
+        # First, so that whoever closes or finds a hazard either stops the call or sees it.
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
         if self.is_closed:
             future.cancel()
         return future.set_running_or_notify_cancel()
@@ -170,6 +178,10 @@ class Executor:
             event_loop.hold_until_done(dataset, self._tasks.copy())
         self.is_closed = True
         self._queue.put(None)
+
+    def wait_for_calls(self, since: float) -> None:
+        """Or they would still draw, seed and write while the program goes on to something else."""
+        wait(self._running.copy(), max(since + _MOST_WAITING_S - time.monotonic(), 0))
 
 
 def wait_for_closed_executors(async_too: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import inspect
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
@@ -45,7 +46,7 @@ class ManagedSamples(MapSamples):
             read = begin_read if job.batched else _read_unbatched
             self._read, method = functools.partial(read, job.dataset), inner.__getitem__
         self._is_async = inspect.iscoroutinefunction(method)
-        self._executor = (
+        self.executor = (
             Executor(job.dataset, self._is_async, start.concurrency) if start.concurrency else None
         )
         self._watch: SampleWatch | None = None
@@ -66,13 +67,13 @@ class ManagedSamples(MapSamples):
         return [indices] if is_one_call else indices
 
     def _start_calls(self, info: batch_info.Fields, arguments: Iterable[Any]) -> list[Call]:
-        if self._executor and self._watch is None:
+        if self.executor and self._watch is None:
             self._watch = SampleWatch(
                 threaded_parts(self._job.dataset), self._is_async, self._seeded_threads
             )
         calls = [Call(self._read, argument, info, self._watch) for argument in arguments]
-        for call in calls if self._executor else ():
-            self._executor.start(call)  # type: ignore[union-attr]
+        for call in calls if self.executor else ():
+            self.executor.start(call)  # type: ignore[union-attr]
         return calls
 
     def load(self, indices: Any) -> Any:
@@ -99,13 +100,13 @@ class ManagedSamples(MapSamples):
                     return samples
             return self.load_one_by_one(indices, {}, lambda _: None)
         except KeyboardInterrupt:  # If the loop goes on, it asks for this batch again.
-            if self._executor is not None:
+            if self.executor is not None:
                 self._ahead.appendleft((indices, calls))
             raise
         finally:
             _cancel(calls)
             self._in_hand = [
-                call for call in self._in_hand if self._executor and call.future.running()
+                call for call in self._in_hand if self.executor and call.future.running()
             ]
 
     def load_one_by_one(
@@ -168,11 +169,17 @@ class ManagedSamples(MapSamples):
         return samples if self._job.batched else samples[0]
 
     def _result(self, call: Call) -> Any:
-        result, watch = self._wait_for(call), self._watch
-        if watch and watch.is_watching:
-            watch.judge()
-        if watch and watch.hazard:
-            raise UnsafeOnThreads(watch.hazard)
+        watch = self._watch
+        try:
+            result = self._wait_for(call)
+            if watch and watch.is_watching:
+                watch.judge()
+            if watch and watch.hazard:
+                raise UnsafeOnThreads(watch.hazard)
+        except UnsafeOnThreads:
+            if self.executor:
+                self.executor.wait_for_calls(since=time.monotonic())
+            raise
         if type(result) is Unfinished:
             result = result.finish()
             if watch and watch.is_watching:
@@ -182,16 +189,16 @@ class ManagedSamples(MapSamples):
     def _wait_for(self, call: Call) -> Any:
         if self._stop_flag[0]:
             raise Stopped
-        if self._executor is None:
+        if self.executor is None:
             return self._read(call.argument)
         while self.while_waiting and not (call.future.done() and not call.future.cancelled()):
-            self._restart_if_cancelled(call, self._executor)
+            self._restart_if_cancelled(call, self.executor)
             if not futures.wait([call.future], _POLL_S).done:
                 self.while_waiting()
             if self._stop_flag[0]:
                 raise Stopped
         while True:
-            self._restart_if_cancelled(call, self._executor)
+            self._restart_if_cancelled(call, self.executor)
             try:
                 return call.future.result()
             except futures.CancelledError:
@@ -222,9 +229,9 @@ class ManagedSamples(MapSamples):
         self._is_closed = True
         if self._watch:
             self._watch.close()
-        if self._executor is not None:
+        if self.executor is not None:
             self.cancel()
-            self._executor.close(self._job.dataset)
+            self.executor.close(self._job.dataset)
             futures.wait(
                 [call.future for call in self._all_calls() if wait and call.future.running()]
             )
@@ -235,7 +242,7 @@ class ManagedSamples(MapSamples):
         wait_for_closed_executors(async_too=True)
 
     def describe_stuck(self) -> str:
-        running = [call for call in self._in_hand if self._executor and call.future.running()]
+        running = [call for call in self._in_hand if self.executor and call.future.running()]
         return "".join(
             f"\nStill loading dataset index {fields.brief(call.argument)} (latest call last):\n"
             + call.stack()

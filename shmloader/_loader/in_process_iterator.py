@@ -66,6 +66,8 @@ class InProcessIterator(LoaderIterator):
             self._host.has_warned_of_threads = True  # The loader did, when it was built.
             owned.lifetimes.add(threads := _Threads(self._runner))
             self._threads = threads
+            if managed := self._runner.managed:
+                owned.executors.add(managed.executor)
             # Inside another loader's worker, our worker info holds only while a batch is made.
             self._ahead = None if loader.num_workers else deque()
         encode = None if self._ahead is None else _as_it_is_now

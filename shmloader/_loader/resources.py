@@ -7,6 +7,7 @@ with none, whatever its class.
 from __future__ import annotations
 
 import os
+import time
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,8 @@ class Resources:
         self.pid = os.getpid()
         self.rings = RingStore()
         self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Those of `fetch_concurrency` in this process. Each lives on until its last call has ended.
+        self.executors: weakref.WeakSet[Any] = weakref.WeakSet()
         self.meter = Meter()
         self.hangs = HangWatch()
         self.tuner: Tuner | None = None
@@ -57,6 +60,9 @@ class Resources:
         for lifetime in lifetimes:
             lifetime.close()
         self.rings.close()
+        closed_at = time.monotonic()
+        for executor in list(self.executors):
+            executor.wait_for_calls(since=closed_at)
 
 
 _by_loader: dict[int, Resources] = {}

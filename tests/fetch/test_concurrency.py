@@ -189,6 +189,29 @@ def test_stopping_lets_the_samples_in_hand_finish_and_starts_no_other(tmp_path, 
     assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 7
 
 
+@pytest.mark.parametrize("keeps_iterator", [False, True])
+@pytest.mark.parametrize("kind", [Computed, Later])
+def test_close_returns_once_the_samples_in_hand_have_finished(tmp_path, kind, keeps_iterator):
+    with DataLoader(slow(kind, tmp_path), 4, fetch_concurrency=3) as loader:
+        next(batches := iter(loader))
+        assert eventually(lambda: len(list(tmp_path.iterdir())) == 7)
+        if not keeps_iterator:
+            del batches
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 7
+
+
+@pytest.mark.long
+def test_close_gives_up_on_a_sample_that_is_stuck():
+    stuck, go = threading.Event(), threading.Event()
+    dataset = Computed(9, lambda index: index and (stuck.set(), go.wait()))
+    with DataLoader(dataset, None, fetch_concurrency=1) as loader:
+        next(batches := iter(loader))
+        assert stuck.wait(30)
+    go.set()
+    with pytest.raises(RuntimeError, match="closed"):
+        next(batches)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_ctrl_c_starts_no_more_samples_and_the_loop_can_go_on(tmp_path, workers):
     source = f"""
@@ -481,6 +504,23 @@ def test_what_is_seen_to_be_unsafe_gives_no_batch_and_the_cure_works(cause, work
     want = list(DataLoader(Computed(64, UNSAFE[cause]), 16, num_workers=workers))
     seed_everything(0)
     assert_same(list(DataLoader(CachedDataset(range(64), 0, UNSAFE[cause]), 16, **options)), want)
+
+
+def test_no_sample_of_a_refused_dataset_runs_after_the_error():
+    begun, ended = [], []
+
+    def load(index):
+        begun.append(index)
+        assert eventually(lambda: len(begun) >= 4)
+        time.sleep(0.3 * bool(index))
+        torch.manual_seed(index)
+        return ended.append(index) or index
+
+    batches = iter(DataLoader(Computed(64, load), 4, fetch_concurrency=4))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="calls manual_seed"):
+            next(batches)
+        assert sorted(ended) == sorted(begun) == [0, 1, 2, 3]
 
 
 @both_ways
