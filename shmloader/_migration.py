@@ -20,6 +20,10 @@ UNKNOWN_ORDER = "unknown"
 
 # The options that the first release's loaders lack.
 _LATER_OPTIONS = {"fetch_concurrency": None, "max_bad_samples": 0, "prefetch_next_epoch": False}
+_LATER_CONTENT: dict[str, Any] = {
+    **dict.fromkeys(("sampler_history", "sampler_attributes", "stream_change")),
+    "set_epoch_varies": False,
+}
 _EPOCH_COUNTS = {"_shmloader_epoch": None, "_shmloader_passes": 0, "_shmloader_skipped": 0}
 
 
@@ -78,10 +82,12 @@ def state_to_fill(paths: dict[tuple[Any, ...], Any]) -> dict[str, Any]:
 
 def upgrade_content(content: dict[str, Any]) -> dict[str, Any]:
     """Takes that of a state of any version, and may change it."""
-    content = {"sampler_history": None, "stream_change": None} | content
+    content = _LATER_CONTENT | content
+    if (record := content["pass"]) and "sampler_progress" not in content:
+        pulls, epochs = record["next"], record["sampler_epochs"]
+        content["sampler_progress"] = {"pulls": pulls, "crc": None, "epochs": epochs}
     if "world_size" in content:
         return content
-    record = content["pass"]
     content |= {"rank": record and record.get("rank"), "world_size": None, "workers": None}
     content |= {"global_seeds": None, "sampler_draws": False, "dataset_generators": {}}
     lanes = len(record["counts"]) if record else len(content["snapshots"])

@@ -16,7 +16,7 @@ import torch
 
 from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader
-from shmloader._resume import Samplers, StatefulDataLoader, count_delivered, guards, next_epoch_of
+from shmloader._resume import StatefulDataLoader, count_delivered, guards, next_epoch_of
 
 from .patching import Patch, obstacle_to_any
 
@@ -52,7 +52,8 @@ class _Training:
         """So it makes no difference how often Lightning opens an epoch."""
         if self.reads <= len(getattr(fetcher, "batches", ())):
             for loader, content in zip(self.loaders, self.before_opening, strict=False):
-                loader._take_up(content)
+                if loader._loaded is not content:
+                    loader._take_up(content)
             for plain, count in zip(self.plain, self.counts_before_opening, strict=False):
                 plain._epochs.started = count
 
@@ -160,8 +161,11 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
         epoch = progress.processed
     for each in plain:
         each._epochs.started = max(each._epochs.started, epoch)
-    if has_states or earlier:  # Lightning opens the epoch before it tells the samplers.
-        for loader in stateful:
+    for loader in stateful if has_states or earlier else ():
+        # Lightning opens the epoch before it tells the samplers. One that is new it opens again
+        # afterwards, and a sampler that changes itself must not run for both.
+        loader._opens_late = not (loader._loaded and loader._loaded["pass"])
+        if not loader._opens_late:
             for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
                 if callable(set_epoch := getattr(sampler, "set_epoch", None)):
                     set_epoch(epoch)
@@ -170,7 +174,7 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
 def _resume_all(load: Callable[[Any], None], loop: Any, training: _Training) -> int:
     """Returns the epoch that comes next."""
     states, progress = list(loop._combined_loader_states_to_load), loop.epoch_progress.current
-    epoch, is_over = progress.processed, False
+    epoch, is_over, ended = progress.processed, False, []
     _undo_unfinished_step(training.batches)
     for at, loader in enumerate(_stateful_loaders(loop)[: len(states)]):
         if any(loader is each for each in training.loaders):
@@ -178,9 +182,15 @@ def _resume_all(load: Callable[[Any], None], loop: Any, training: _Training) -> 
             epoch = progress.processed + (is_over and progress.started > progress.processed)
             training.resumed_epoch = max(epoch - is_over, 0)
             states[at] = loader.state_dict()
+            ended += [loader] * is_over
     loop._combined_loader_states_to_load = states
     load(loop)
     loop._combined_loader_states_to_load = []
+    every = loop.trainer.reload_dataloaders_every_n_epochs
+    for loader in ended:
+        if loader._loaded and loader._loaded["pass"]:
+            is_kept = not every or epoch % every > 0
+            loader._skip_saved_epoch(epoch - 1, is_exact=is_kept, is_read_to_end=False)
     if loop.restarting and (is_over or progress.started <= progress.processed):
         _end_saved_epoch(loop, epoch)
     elif not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
@@ -238,12 +248,6 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
         for name in _COUNTERS:
             setattr(batches.current, name, max(getattr(batches.current, name) + shift, 0))
         batches.is_last_batch = is_over
-    if record and is_over:
-        loader._skip_saved_epoch()
-        samplers = Samplers(loader)
-        epochs = samplers.epochs()[: len(samplers.chain)]
-        samplers.set_epochs([epoch if epoch is None else epoch + 1 for epoch in epochs])
-        loader._loaded["sampler_epochs"] = samplers.epochs()
     return is_over
 
 

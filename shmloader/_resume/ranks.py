@@ -65,6 +65,7 @@ def adopt(
     state = {**state, "rank": rank, "world_size": size}
     if record is not None:
         state["pass"] = {**record, "digests": [None] * len(record["counts"])}
+        state["sampler_progress"] = {**state["sampler_progress"], "crc": None}
     if history := state["sampler_history"]:
         state["sampler_history"] = {**history, "crc": None}
     if is_resized and not is_under_way:

@@ -51,6 +51,7 @@ class SamplerRun:
         self.exhausted = False
         self.generators_at_start = mark["start"]["generators"]
         self.progress = 0, 0  # How many tasks the samplers have given, and their checksum.
+        self.attributes_at_start: int | None = None  # Their checksum, once the run has begun.
         # An attribute that they have changed as they ran, and the checksum of all since.
         self.change: tuple[str, int | None] | None = None
 
@@ -70,6 +71,7 @@ class SamplerRun:
         first = self._first
         goal, later = first["position"], first["later"]
         before = self._samplers.attributes()
+        self.attributes_at_start = checksum_of(before)
         pulled = self._open(later) if later else []
         # A sampler's state need not say how far it is. Then it goes on with another batch.
         if not pulled or (self._verify and self._extend(0, pulled[0]) != later["next_crc"]):

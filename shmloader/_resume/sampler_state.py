@@ -118,6 +118,18 @@ class Samplers:
             for sampler, generator in before:
                 sampler.generator = generator
 
+    @contextlib.contextmanager
+    def put_back(self) -> Iterator[None]:
+        """After the block, they have the attributes and the generators' states of before it."""
+        before = [(vars(each), dict(vars(each))) for each in self._all if hasattr(each, "__dict__")]
+        try:
+            with rng.rewound(self._generators().values()):
+                yield
+        finally:
+            for attributes, earlier in before:
+                attributes.clear()
+                attributes.update(earlier)
+
     def attributes(self) -> digests.Digest:
         """Checksums of what a user's samplers hold, and a state lacks."""
         if not self.may_draw or any(self.layout()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,15 @@ from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader, next_epoch, options, sampler_chain
 
 from . import ranks, resizing, sampler_history, state_format
-from .record import Record, Snapshots, count_delivered, new_record, no_progress, way_on
+from .record import (
+    Record,
+    Snapshots,
+    count_delivered,
+    new_record,
+    next_epoch_of,
+    no_progress,
+    way_on,
+)
 from .resumable_plan import ResumablePlan, lasting_workers
 from .sampler_state import Samplers
 
@@ -46,6 +55,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
     _reads_for_all_ranks = False  # As under accelerate's `dispatch_batches`.
     _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
     _as_saved: dict[str, Any] | None = None  # That state, before it was fitted to this loader.
+    _samplers_are_ready = False  # Whether they are already where that state says.
+    _opens_late = False  # Whether the next iterator does nothing until it is read.
     _at_epoch_start: dict[str, str]  # The generators that a stream holds.
     _in_transition: dict[str, Any] | None = None
     _latest: ResumablePlan | None = None
@@ -97,6 +108,9 @@ class StatefulDataLoader(DataLoader[_T_co]):
                 )
 
     def __iter__(self) -> Any:
+        if self._opens_late:
+            self._opens_late = False
+            return itertools.chain(self)
         with self._saving(self._content()):
             if self._latest and self._latest.unused_state:
                 self._take_up(self._latest.unused_state)
@@ -106,13 +120,18 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self._require_exact_dataset_state()
         epoch = next_epoch(self)
         if (record := self._loaded and self._loaded["pass"]) and epoch > record["epoch"]:
-            _warn_if_unfinished(self, record, epoch)
-            self._skip_saved_epoch()
+            # Skipping the rest is the way past a refusal, so it must not be refused itself.
+            is_complete = not _warn_if_unfinished(self, record, epoch)
+            self._skip_saved_epoch(epoch, is_exact=is_complete, is_read_to_end=is_complete)
+            if self._epochs.given is not None and any(Samplers(self).layout()):
+                self.set_epoch(epoch)  # A sampler's own state may have had the one before.
             record = None
         state, samplers, lanes = self._loaded, Samplers(self), max(self.num_workers, 1)
         snapshots = state["snapshots"] if state else self._lasting_snapshots()
-        if state:
-            self._repeat_earlier_epochs(state, samplers)
+        if state and not self._samplers_are_ready:
+            lost = sampler_history.catch_up(samplers, state["sampler_history"])
+            if not _is_under_way(state):  # Or the checksums of what was delivered will tell.
+                _require_repeatable(state, lost)
         if record:
             assert state is not None
             samplers.set_epochs(record["sampler_epochs"])
@@ -120,7 +139,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             if len(record["counts"]) != lanes:
                 record = {**record, **no_progress(lanes)}
         else:
-            if state:
+            if state and not self._samplers_are_ready:
                 samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
             record = self._new_record(epoch, samplers, lanes)
             if isinstance(self.dataset, IterableDataset):
@@ -129,23 +148,6 @@ class StatefulDataLoader(DataLoader[_T_co]):
         workers = self._workers_for(record, state["workers"] if state else self._lasting_workers())
         every = self.snapshot_every_n_steps or 0
         return ResumablePlan(record, snapshots, workers, state, every, StatefulDataLoader._follow)
-
-    def _repeat_earlier_epochs(self, state: dict[str, Any], samplers: Samplers) -> None:
-        is_repeated = sampler_history.catch_up(samplers, state["sampler_history"])
-        if state["pass"] and count_delivered(state["pass"]):
-            return  # The checksums of what was delivered will tell.
-        if not is_repeated:
-            part = f"sampler{state['sampler_history']['changed']}"
-        elif state["stream_change"]:
-            part = f"dataset{state['stream_change']}"
-        else:
-            return
-        raise ValueError(
-            f"Earlier epochs changed {part}, and this loader cannot repeat that, so the order may "
-            "differ from the saved run's. Give its owner a state_dict() and load_state_dict(), or "
-            f"have it shuffle a copy, by an epoch that your loop sets. {way_on(state)} on a new "
-            "loader, in place of loading the state."
-        )
 
     def _new_record(self, epoch: int, samplers: Samplers, lanes: int) -> Record:
         generator, count = self._seeding_generator(), self._epochs.started
@@ -232,6 +234,9 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "sampler_generators": samplers.generators(),
             "sampler_states": samplers.states() if at_rest else [],
             "sampler_history": history,
+            "sampler_attributes": latest and latest.run.attributes_at_start,
+            "sampler_progress": latest and sampler_history.progress_of(latest.run, samplers),
+            "set_epoch_varies": False,
             "stream_change": stream_change,
             "snapshots": snapshots,
             "pass": record,
@@ -260,7 +265,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
             self._as_saved, self._epochs.given = saved, state["given_epoch"]
             if self._is_automatic() and _has_places_for_workers(state):
                 self.num_workers = options.AutomaticCount(max(state["num_workers"], 1), True)
-            Samplers(self).set_epochs(state["sampler_epochs"])
+            samplers = Samplers(self)
+            samplers.set_epochs(state["sampler_epochs"])
+            samplers.set_generators(state["sampler_generators"])  # set_epoch may have drawn.
+            if not _is_under_way(state):
+                epoch = next_epoch_of(state) - 1
+                state["set_epoch_varies"] |= sampler_history.varies_by_call(samplers, state, epoch)
+            if state["pass"] is None and any(samplers.layout()):
+                # Now, or it would undo what the loop sets for the next epoch.
+                samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
+                self._samplers_are_ready = not state["stream_change"]
 
     def _take_up(self, state: dict[str, Any]) -> None:
         generator = self.generator
@@ -270,7 +284,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self.close()
         if generator is not self.generator:
             self._own_generator = generator
-        self._loaded, self._latest = state, None
+        self._loaded, self._latest, self._samplers_are_ready = state, None, False
         # An epoch that is continued is counted again when it starts.
         self._epochs.started = state["pass_count"] - (state["pass"] is not None)
         self._global_seeds, self._sampler_draws = state["global_seeds"], state["sampler_draws"]
@@ -291,15 +305,33 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self._epochs.started = epoch
         rng.load(self._seeding_generator(), self._seeded_anew(epoch))
 
-    def _skip_saved_epoch(self) -> None:
-        """Makes the loaded state one from after the end of its epoch."""
+    def _skip_saved_epoch(self, epoch: int, is_exact: bool, is_read_to_end: bool) -> None:
+        """Makes the loaded state one from after the end of its epoch.
+
+        The samplers' `set_epoch` may be tried with `epoch`.
+        """
         state = self._loaded
-        if state and state["pass"]:
-            lasting = self.persistent_workers or not self.num_workers
-            snapshots = _from_earlier_pass(state["snapshots"]) if lasting else []
-            workers = state["workers"] and lasting_workers(state["workers"], state["pass"])
-            state = {**state, "sampler_history": None, "stream_change": None}
-            self._take_up({**state, "pass": None, "snapshots": snapshots, "workers": workers})
+        assert state is not None
+        history, lost = sampler_history.pass_saved_epoch(Samplers(self), state, is_read_to_end)
+        samplers = Samplers(self)
+        if is_exact:
+            varies = sampler_history.varies_by_call(samplers, state, epoch)
+            _require_repeatable({**state, "set_epoch_varies": varies}, lost)
+        lasting = self.persistent_workers or not self.num_workers
+        after = {
+            "pass": None,
+            "snapshots": _from_earlier_pass(state["snapshots"]) if lasting else [],
+            "workers": state["workers"] and lasting_workers(state["workers"], state["pass"]),
+            "sampler_epochs": samplers.epochs(),
+            "sampler_generators": samplers.generators(),
+            "sampler_states": samplers.states(),
+            "sampler_history": None if lost else history,
+            "sampler_attributes": None,
+            "set_epoch_varies": False,
+            "stream_change": None,
+        }
+        self._take_up(state | after)
+        self._samplers_are_ready = True
 
     def _shape(self) -> dict[str, Any]:
         """What a state must agree on with the loader that continues it."""
@@ -410,6 +442,28 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return {**super().__getstate__(), "_latest": None, "_barren": set()}
 
 
+def _is_under_way(state: dict[str, Any]) -> bool:
+    return state["pass"] is not None and count_delivered(state["pass"]) > 0
+
+
+def _require_repeatable(state: dict[str, Any], lost: str | None) -> None:
+    """`lost` is an attribute of the samplers that could not be brought back."""
+    cause = "Earlier epochs changed {}, and this loader cannot repeat that"
+    if lost is not None:
+        cause = cause.format(f"sampler{lost}")
+    elif state["stream_change"]:
+        cause = cause.format(f"dataset{state['stream_change']}")
+    elif state["set_epoch_varies"]:
+        cause = "Each call of the sampler's set_epoch gives another order, even for the same epoch"
+    else:
+        return
+    raise ValueError(
+        f"{cause}, so the order may differ from the saved run's. Give it a state_dict() and "
+        "load_state_dict(), or have it shuffle a copy, by an epoch that your loop sets. "
+        f"{way_on(state)} on a new loader, in place of loading the state."
+    )
+
+
 def _has_places_for_workers(state: dict[str, Any]) -> bool:
     return any(state["snapshots"]) or (state["pass"] is not None and any(state["pass"]["counts"]))
 
@@ -434,10 +488,11 @@ def _from_earlier_pass(snapshots: Snapshots) -> Snapshots:
     ]
 
 
-def _warn_if_unfinished(loader: DataLoader[Any], record: Record, epoch: int) -> None:
-    if (delivered := count_delivered(record)) < _length(loader):
+def _warn_if_unfinished(loader: DataLoader[Any], record: Record, epoch: int) -> bool:
+    if is_unfinished := (delivered := count_delivered(record)) < _length(loader):
         warnings.warn(
             f"The state was saved after {delivered} batches of epoch {record['epoch']}, but the "
             f"epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
             stacklevel=4,
         )
+    return is_unfinished

@@ -10,70 +10,19 @@ from torch.utils import data
 
 from shmloader import StatefulDataLoader
 from support.compare import seed_everything
+from support.samplers import (
+    REPEATABLE,
+    VARYING_BY_CALL,
+    BackAndForth,
+    Counter,
+    Cycling,
+    InPlace,
+    LongList,
+    Pool,
+    Unseen,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
-
-
-class InPlace:
-    def __init__(self):
-        self.indices = list(range(16))
-
-    def __iter__(self):
-        random.shuffle(self.indices)
-        return iter(self.indices)
-
-
-class Counter:
-    count = 0
-
-    def __iter__(self):
-        self.count += 1
-        yield from random.Random(self.count).sample(range(16), 16)
-
-
-class Pool:
-    """It is empty again after two epochs."""
-
-    def __init__(self):
-        self.pool = []
-
-    def __iter__(self):
-        self.pool = self.pool or random.sample(range(16), 16)
-        return iter([self.pool.pop() for _ in range(8)])
-
-
-class LongList:
-    def __init__(self):
-        self.left = list(range(16)) * 9
-
-    def __iter__(self):
-        return iter([self.left.pop() for _ in range(7)])
-
-
-class Cycling:
-    def __init__(self):
-        self.indices = itertools.cycle(range(16))
-
-    def __iter__(self):
-        return itertools.islice(self.indices, 7)
-
-
-class Unseen:
-    def __init__(self):
-        self.seen = set()
-
-    def __iter__(self):
-        new = [index for index in range(16) if index not in self.seen][:5]
-        self.seen.update(new)
-        return iter(new)
-
-
-class BackAndForth:
-    is_back = False
-
-    def __iter__(self):
-        self.is_back = not self.is_back
-        return iter(sorted(range(16), reverse=self.is_back))
 
 
 class Drawing:
@@ -176,6 +125,59 @@ def test_a_state_from_between_any_two_epochs_is_exact(kind, epochs):
     list(itertools.chain(*[loader] * epochs))
     resumed.load_state_dict(loader.state_dict())
     assert [*resumed, *resumed] == [*loader, *loader]
+
+
+def run_and_resume(kind, moment, **options):
+    """A third epoch's order, and a loader with a state from the end of the second."""
+
+    def make():
+        seed_everything(0)
+        return StatefulDataLoader(Sixteen(), 4, sampler=kind(), **options)
+
+    loader, states = make(), {}
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        for _ in loader:
+            states["in the last step"] = loader.state_dict()
+    states["after the loop"] = loader.state_dict()
+    order = epoch_of(loader, 2)
+    (resumed := make()).load_state_dict(states[moment])
+    return order, resumed
+
+
+def epoch_of(loader, epoch):
+    loader.set_epoch(epoch)
+    return torch.cat(list(loader)).tolist()
+
+
+at_an_epochs_end = pytest.mark.parametrize("moment", ["in the last step", "after the loop"])
+
+
+@at_an_epochs_end
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", REPEATABLE)
+def test_a_loop_that_goes_on_with_the_next_epoch_is_exact(kind, workers, moment):
+    order, resumed = run_and_resume(kind, moment, num_workers=workers)
+    assert epoch_of(resumed, 2) == order
+
+
+@at_an_epochs_end
+@pytest.mark.parametrize("kind", VARYING_BY_CALL)
+def test_a_set_epoch_that_gives_another_order_each_time_is_refused(kind, moment):
+    _, resumed = run_and_resume(kind, moment)
+    with pytest.raises(ValueError, match=r"Each call of the sampler's set_epoch.*set_epoch\(2\)"):
+        epoch_of(resumed, 2)
+
+
+@pytest.mark.filterwarnings("ignore:The state was saved after 2 batches")
+@pytest.mark.parametrize("kind", REPEATABLE)
+def test_a_loop_that_cuts_its_epochs_short_is_exact(kind):
+    loader, resumed = (StatefulDataLoader(Sixteen(), 4, sampler=kind()) for _ in range(2))
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        list(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert epoch_of(resumed, 2) == epoch_of(loader, 2)
 
 
 def after_an_epoch(make):

@@ -15,6 +15,7 @@ from shmloader import DataLoader, StatefulDataLoader
 from support.compare import seed_everything
 from support.datasets import Computed, Counting, Sharded
 from support.processes import run, script
+from support.samplers import REPEATABLE, VARYING_BY_CALL
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:lightning",
@@ -150,6 +151,49 @@ def test_a_batch_that_was_not_trained_on_comes_again(tmp_path, name, hook):
         # 2.4 forgets that a resumed epoch had begun, until it has begun it again.
         if not lightning.__version__.startswith("2.4."):
             assert fit_and_save(tmp_path, hook, *RUNS[name], 2, again[0][0])[0] == seen, step
+
+
+def fit_with_sampler(folder, kind, when, workers, path=None, epoch=None, **settings):
+    def make_loader(_):
+        loader = StatefulDataLoader(range(16), 8, sampler=kind(), num_workers=workers)
+        if epoch is not None:
+            loader.set_epoch(epoch)
+        return loader
+
+    seed_everything(bool(path))
+    saver = ModelCheckpoint(folder / str(bool(path)), "{step}", save_top_k=-1, **SAVED[when])
+    trainer = lightning.Trainer(max_epochs=4, callbacks=[saver], **settings, **QUIET)
+    trainer.fit(model := Model(make_loader), ckpt_path=path)
+    return model.seen
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("when", SAVED)
+@pytest.mark.parametrize("kind", REPEATABLE)
+def test_a_sampler_goes_on_from_the_end_of_an_epoch(tmp_path, kind, when, workers):
+    whole = fit_with_sampler(tmp_path, kind, when, workers)
+    for step in (2, 4):
+        path = tmp_path / "False" / f"step={step}.ckpt"
+        assert fit_with_sampler(tmp_path, kind, when, workers, path) == whole[step:], step
+
+
+@pytest.mark.parametrize("settings", [reload(1), reload(3), {"limit_train_batches": 1}], ids=str)
+@pytest.mark.parametrize("kind", REPEATABLE[:4])
+def test_a_sampler_goes_on_where_epochs_are_reloaded_or_cut_short(tmp_path, kind, settings):
+    whole = fit_with_sampler(tmp_path, kind, "after the epoch", 1, **settings)
+    for path in (tmp_path / "False").iterdir():
+        seen = fit_with_sampler(tmp_path, kind, "after the epoch", 1, path, **settings)
+        assert seen == whole[int(path.stem.partition("=")[2]) :], path.name
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", VARYING_BY_CALL)
+def test_a_set_epoch_that_varies_is_refused_and_the_way_on_works(tmp_path, kind, workers):
+    arguments = tmp_path, kind, "after the epoch", workers
+    fit_with_sampler(*arguments)
+    with pytest.raises(ValueError, match=r"sampler's set_epoch.*set_epoch\(2\)"):
+        fit_with_sampler(*arguments, path := tmp_path / "False" / "step=4.ckpt")
+    assert [epoch for epoch, _ in fit_with_sampler(*arguments, path, epoch=2)] == [2, 2, 3, 3]
 
 
 class Scheduled(Model):
