@@ -37,7 +37,9 @@ def test_persistent_loaders_that_were_left_in_mid_epoch_give_up_their_spare_page
         use(itertools.islice(batches, 12))
     for _ in range(2):
         use(make())
-    assert sum(loader.stats().ring_bytes for loader in loaders) <= 2 * 32 * LARGE * 4
+    # Batches that came early and wait for their turn are not spare. The rest is under one batch.
+    figures = [loader.stats() for loader in loaders]
+    assert sum(each.ring_bytes - each.held_bytes for each in figures) < 32 * LARGE * 4
     assert all(is_filled(b, n, 32) for each in iterators for n, b in enumerate(each, 12))
 
 
