@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import ctypes
 import inspect
+import math
 import os
 import queue
 import sys
@@ -20,7 +21,7 @@ from types import FrameType
 from typing import Any
 
 from . import batch_info, event_loop
-from .thread_safety import SampleWatch, UnsafeOnThreads
+from .thread_safety import SampleWatch
 
 # At exit, the samples that are being loaded have this long to finish,
 _GRACE_S = 1.0
@@ -28,6 +29,7 @@ _GRACE_S = 1.0
 _MOST_UNWINDING_S = 5.0
 # For the samples in hand at `close()` or a refusal. A thread that is stuck cannot be ended.
 _MOST_WAITING_S = 5.0
+_THREAD_NAME = "shmloader-fetch"
 _UNWATCHED = contextlib.nullcontext()
 
 
@@ -48,9 +50,12 @@ class Call:
         self.runs_in: Any = None  # The id of its thread, or its coroutine.
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
-        if self.watch and self.watch.hazard:
-            raise UnsafeOnThreads(self.watch.hazard)
         return self.watch.sample() if self.watch and self.watch.is_watching else _UNWATCHED
+
+    async def finish(self, coroutine: Any) -> Any:
+        """Takes the one that a wrapper, such as ConcatDataset, has passed on."""
+        with self.watched():
+            return await coroutine
 
     def stack(self) -> str:
         place = self.runs_in
@@ -99,6 +104,7 @@ class Executor:
         self._threads: list[threading.Thread] = []
         self._tasks: set[Future[None]] = set()  # A loop keeps only weak references.
         self._running: set[Future[Any]] = set()
+        self._waits_until = math.inf
         _executors.add(self)
 
     def start(self, call: Call) -> None:
@@ -119,7 +125,7 @@ class Executor:
 
     def _add_thread(self) -> None:
         if len(self._threads) < self._limit:
-            thread = threading.Thread(target=self._serve, name="shmloader-fetch", daemon=True)
+            thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
             try:
                 thread.start()
                 self._threads.append(thread)
@@ -135,31 +141,35 @@ class Executor:
             del item
         self._queue.put(None)
 
-    def _may_run(self, future: Future[Any]) -> bool:
+    def _may_run(self, call: Call, future: Future[Any]) -> bool:
         # First, so that whoever closes or finds a hazard either stops the call or sees it.
         self._running.add(future)
         future.add_done_callback(self._running.discard)
         if self.is_closed:
             future.cancel()
-        return future.set_running_or_notify_cancel()
+        if not future.set_running_or_notify_cancel():
+            return False
+        if call.watch and call.watch.hazard:  # Whoever takes this result raises.
+            future.set_result(None)
+        return not future.done()
 
     def _in_thread(self, call: Call, future: Future[Any]) -> None:
-        if self._may_run(future):
+        if self._may_run(call, future):
             call.runs_in = threading.get_ident()
             batch_info.in_context.set(call.info)
             try:
                 with call.watched():
                     result = call.function(call.argument)
-                if inspect.iscoroutine(result):  # A wrapper, such as ConcatDataset, passed it on.
-                    call.runs_in, self._has_awaited = result, True
-                    result = asyncio.run_coroutine_threadsafe(result, event_loop.current()).result()
+                if inspect.iscoroutine(result):
+                    call.runs_in, self._has_awaited, loop = result, True, event_loop.current()
+                    result = asyncio.run_coroutine_threadsafe(call.finish(result), loop).result()
                 future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
 
     async def _in_task(self, call: Call, future: Future[Any]) -> None:
         async with self._permits.for_tasks:
-            if self._may_run(future):
+            if self._may_run(call, future):
                 batch_info.in_context.set(call.info)
                 try:
                     try:
@@ -179,9 +189,16 @@ class Executor:
         self.is_closed = True
         self._queue.put(None)
 
-    def wait_for_calls(self, since: float) -> None:
-        """Or they would still draw, seed and write while the program goes on to something else."""
-        wait(self._running.copy(), max(since + _MOST_WAITING_S - time.monotonic(), 0))
+    def wait_for_calls(self, since: float, seconds: float | None = None) -> None:
+        """Or they would still draw, seed and write while the program goes on to something else.
+
+        It takes no lock, because an interrupt may have left a future's held.
+        """
+        if threading.current_thread().name in (_THREAD_NAME, event_loop.THREAD_NAME):
+            return  # A sample would wait for itself.
+        self._waits_until = min(self._waits_until, since + (seconds or _MOST_WAITING_S))
+        while self._running and time.monotonic() < self._waits_until:
+            time.sleep(0.002)
 
 
 def wait_for_closed_executors(async_too: bool) -> None:
@@ -195,14 +212,17 @@ def wait_for_closed_executors(async_too: bool) -> None:
 @atexit.register
 def _end_calls() -> None:
     """Python would end a daemon thread wherever it is, which inside torch aborts the process."""
-    threads = []
-    for executor in list(_executors):
-        if executor._pid == os.getpid():
-            executor.close()
-            threads += executor._threads
-    deadline = time.monotonic() + _GRACE_S
+    executors, now = (
+        [each for each in list(_executors) if each._pid == os.getpid()],
+        time.monotonic(),
+    )
+    for executor in executors:
+        executor.close()
+    for executor in executors:
+        executor.wait_for_calls(now, _GRACE_S)
+    threads = [thread for executor in executors for thread in executor._threads]
     for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+        thread.join(max(now + _GRACE_S - time.monotonic(), 0))
     for thread in filter(threading.Thread.is_alive, threads):
         ident, exception = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, exception)

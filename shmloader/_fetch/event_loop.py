@@ -17,11 +17,13 @@ from typing import Any
 
 from shmloader._base import MAY_PATCH
 
+THREAD_NAME = "shmloader-async"
+
 
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__()
-        self.thread = threading.Thread(target=self._run, name="shmloader-async", daemon=True)
+        self.thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
         self._is_collecting = False
         self.thread.start()
 

@@ -169,17 +169,13 @@ class ManagedSamples(MapSamples):
         return samples if self._job.batched else samples[0]
 
     def _result(self, call: Call) -> Any:
-        watch = self._watch
-        try:
-            result = self._wait_for(call)
-            if watch and watch.is_watching:
-                watch.judge()
-            if watch and watch.hazard:
-                raise UnsafeOnThreads(watch.hazard)
-        except UnsafeOnThreads:
-            if self.executor:
+        result, watch = self._wait_for(call), self._watch
+        if watch and watch.is_watching:
+            watch.judge()
+        if watch and watch.hazard:
+            if self.executor and not self.while_waiting:  # A worker's cannot disturb the program.
                 self.executor.wait_for_calls(since=time.monotonic())
-            raise
+            raise UnsafeOnThreads(watch.hazard)
         if type(result) is Unfinished:
             result = result.finish()
             if watch and watch.is_watching:

@@ -36,6 +36,8 @@ class BatchRunner:
         self._job, self._start, self._host = job, start, host
         self._native = NativeCollate.replacing(job.collate_fn) if job.batched else None
         self._may_gather = not job.is_iterable and tables.describe(job.dataset) is not None
+        if self._may_gather and start.concurrency:  # Samples are started before a gather is tried.
+            self._may_gather = tables.is_all_tables(job.dataset)
         self.managed: ManagedSamples | None = None
         self._failed_on: list[Any] = []
         self.collate_s = 0.0  # Of the last batch.

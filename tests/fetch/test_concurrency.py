@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -76,7 +77,15 @@ def test_every_start_method(any_workers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", [Computed, ComputedInBulk])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Computed,
+        ComputedInBulk,
+        pytest.param(lambda n, f: Subset(Computed(n, f), range(n)), id="Subset"),
+        pytest.param(lambda n, f: ConcatDataset([Computed(n, f)]), id="ConcatDataset"),
+    ],
+)
 def test_exactly_n_calls_run_at_once_across_small_batches(kind, workers):
     barrier, running = threading.Barrier(6, timeout=30), []
 
@@ -198,6 +207,14 @@ def test_close_returns_once_the_samples_in_hand_have_finished(tmp_path, kind, ke
         if not keeps_iterator:
             del batches
     assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 7
+
+
+@pytest.mark.parametrize("kind", [Computed, Later])
+def test_a_sample_that_closes_the_loader_does_not_wait_for_itself(kind, monkeypatch):
+    monkeypatch.setattr("shmloader._fetch.concurrency._MOST_WAITING_S", 999)
+    loader = DataLoader(kind(9, lambda _: loader.close() or 7), None, fetch_concurrency=1)
+    with pytest.raises(RuntimeError, match="closed"):
+        list(loader)
 
 
 @pytest.mark.long
@@ -373,13 +390,22 @@ def test_training_may_outlast_the_main_thread(tmp_path, workers):
     assert run(script(tmp_path, source)).stdout == "[0, 1, 2]\n"
 
 
-def test_exit_finishes_the_samples_in_hand_and_starts_no_other(tmp_path):
-    source = """
+@pytest.mark.parametrize("kind", ["Computed", "Async"])
+def test_exit_finishes_the_samples_in_hand_and_starts_no_other(tmp_path, kind):
+    source = f"""
+        import threading
+        begun = threading.Event()
         def load(index):
-            time.sleep(0.5 * bool(index))
+            index and begun.set()
+            time.sleep(0.3 * bool(index))
             print(index)
-        batches = iter(DataLoader(Computed(99, load), None, fetch_concurrency=1))
-        next(batches), time.sleep(0.1)
+        class Async(Computed):
+            async def __getitem__(self, index):
+                index and begun.set()
+                await asyncio.sleep(0.3 * bool(index))
+                print(index)
+        batches = iter(DataLoader({kind}(99, load), None, fetch_concurrency=1))
+        next(batches), begun.wait()
     """
     assert run(script(tmp_path, source)).stdout == "0\n1\n"
 
@@ -504,6 +530,21 @@ def test_what_is_seen_to_be_unsafe_gives_no_batch_and_the_cure_works(cause, work
     want = list(DataLoader(Computed(64, UNSAFE[cause]), 16, num_workers=workers))
     seed_everything(0)
     assert_same(list(DataLoader(CachedDataset(range(64), 0, UNSAFE[cause]), 16, **options)), want)
+
+
+@every_kind
+def test_seeding_is_seen_in_every_kind_of_dataset_and_the_refused_one_is_freed(kind):
+    dataset = kind(64, paired(torch.manual_seed, lambda: torch.rand(1)))
+    batches, alive = iter(DataLoader(dataset, 4, fetch_concurrency=4)), weakref.ref(dataset)
+    gc.disable()
+    try:
+        for _ in range(2):
+            with pytest.raises(ValueError, match="calls manual_seed"):
+                next(batches)
+        del batches, dataset
+        assert eventually(lambda: alive() is None)
+    finally:
+        gc.enable()
 
 
 def test_no_sample_of_a_refused_dataset_runs_after_the_error():
