@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,12 @@ def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batch
             f"This loader has loaded a state, and goes on after batch {done}. It cannot start "
             f"after batch {num_batches} instead. Iterate over the loader itself, or leave the "
             "state out."
+        )
+    is_map = not isinstance(source.dataset, IterableDataset)
+    if getattr(source, "_loaded", None) and is_map and num_batches == length_hint(dataloader, -1):
+        raise ValueError(
+            "This loader has loaded a state, and goes on with a new epoch, which this would skip "
+            "whole. A state from an epoch's last step is past that epoch: start from the next."
         )
     result = original(dataloader, num_batches)
     ours = rebuilt(source, loader_in(result))

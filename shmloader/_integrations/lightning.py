@@ -7,6 +7,7 @@ epochs twice, and may replace a loader between epochs. No callback is called at 
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,7 +31,8 @@ class _Training:
     loaders: list[StatefulDataLoader[Any]]
     plain: list[DataLoader[Any]]  # These have only a count of epochs.
     batches: Any  # Lightning's progress.
-    before_opening: list[dict[str, Any]] = field(default_factory=list)
+    # Each loader's latest epoch, and its content.
+    before_opening: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
     counts_before_opening: list[int] = field(default_factory=list)
     before_read: list[dict[str, Any]] = field(default_factory=list)
     # How many steps were done at the latest read, and the contents before the next step's batch.
@@ -51,8 +53,9 @@ class _Training:
     def undo_unused_opening(self, fetcher: Any) -> None:
         """So it makes no difference how often Lightning opens an epoch."""
         if self.reads <= len(getattr(fetcher, "batches", ())):
-            for loader, content in zip(self.loaders, self.before_opening, strict=False):
-                if loader._loaded is not content:
+            for loader, (latest, content) in zip(self.loaders, self.before_opening, strict=False):
+                # An epoch that the loop has left unfinished must not be taken for one to resume.
+                if loader._latest is not latest and not (latest and content["pass"]):
                     loader._take_up(content)
             for plain, count in zip(self.plain, self.counts_before_opening, strict=False):
                 plain._epochs.started = count
@@ -66,7 +69,8 @@ def _training_of(owner: Any) -> _Training | None:
 def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
     if training := _training_of(fetcher):
         training.undo_unused_opening(fetcher)
-        training.before_opening, training.reads = training.contents(), 0
+        training.before_opening = [(each._latest, each._content()) for each in training.loaders]
+        training.reads = 0
         training.counts_before_opening = [plain._epochs.started for plain in training.plain]
         training.before_step, training.is_ahead = None, False
     return original(fetcher)
@@ -163,8 +167,10 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
         each._epochs.started = max(each._epochs.started, epoch)
     for loader in stateful if has_states or earlier else ():
         # Lightning opens the epoch before it tells the samplers. One that is new it opens again
-        # afterwards, and a sampler that changes itself must not run for both.
-        loader._opens_late = not (loader._loaded and loader._loaded["pass"])
+        # afterwards, and a sampler that changes itself must not run for both. With no length, it
+        # reads a batch at once.
+        is_new = not (loader._loaded and loader._loaded["pass"])
+        loader._opens_late = is_new and math.inf not in combined.limits
         if not loader._opens_late:
             for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
                 if callable(set_epoch := getattr(sampler, "set_epoch", None)):

@@ -75,10 +75,11 @@ def pass_saved_epoch(
     lost = catch_up(samplers, history)
     samplers = samplers.found_again()
     is_saved = any(samplers.layout()) and state["sampler_states"]
-    may_change = samplers.may_draw or samplers.generators()
+    generators = samplers.generators()
+    samplers.set_epochs(record["sampler_epochs"])
+    samplers.set_generators(generators)
+    may_change = samplers.may_draw or generators
     if may_change and record["mark"] and "resized" not in record and not is_saved:
-        generators = samplers.generators()
-        samplers.set_epochs(record["sampler_epochs"])
         mark = {**record["mark"], "position": 0, "crc": 0, "later": None}
         run = SamplerRun(samplers, {**record, "mark": mark}, every=0, verify=False, rest=None)
         crc = _pull(run, tasks := iter(run), progress["pulls"])
@@ -95,7 +96,7 @@ def pass_saved_epoch(
 
 
 def varies_by_call(samplers: Samplers, state: dict[str, Any], epoch: int) -> bool:
-    """Whether each call of their `set_epoch` gives another order, even for the same epoch.
+    """Whether their `set_epoch` gives another order when it gets the same numbers again.
 
     The loop's earlier calls are then part of the order, and no state has them. This is tried only
     if the samplers differ from the saved ones.
@@ -105,8 +106,8 @@ def varies_by_call(samplers: Samplers, state: dict[str, Any], epoch: int) -> boo
         return False
 
     def set_epoch() -> object:
-        for sampler in setters:
-            sampler.set_epoch(epoch)
+        for number, sampler in itertools.product((max(epoch - 1, 0), epoch), setters):
+            sampler.set_epoch(number)
         return samplers.attributes(), samplers.found_again().generators()
 
     def order() -> int:

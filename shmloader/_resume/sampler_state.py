@@ -160,6 +160,13 @@ class Samplers:
                 else:
                     sampler.epoch = epoch
 
+    def set_hidden_epochs(self, epoch: int) -> None:
+        """For samplers whose own state may have brought back an epoch under another name."""
+        for sampler, number in zip(self.chain, self.epochs(), strict=False):
+            set_epoch = getattr(sampler, "set_epoch", None)
+            if number is None and dataset_state.is_stateful(sampler) and callable(set_epoch):
+                set_epoch(epoch)
+
     def _generators(self) -> dict[str, Any]:
         """By their paths. The loader's own counts only if a user's sampler may draw from it."""
         unused = None if self.may_draw else self._loaders_generator

@@ -56,6 +56,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
     _as_saved: dict[str, Any] | None = None  # That state, before it was fitted to this loader.
     _samplers_are_ready = False  # Whether they are already where that state says.
+    _takes_any_order = False  # Whether the epoch after that state was asked for before the load.
     _opens_late = False  # Whether the next iterator does nothing until it is read.
     _at_epoch_start: dict[str, str]  # The generators that a stream holds.
     _in_transition: dict[str, Any] | None = None
@@ -123,14 +124,15 @@ class StatefulDataLoader(DataLoader[_T_co]):
             # Skipping the rest is the way past a refusal, so it must not be refused itself.
             is_complete = not _warn_if_unfinished(self, record, epoch)
             self._skip_saved_epoch(epoch, is_exact=is_complete, is_read_to_end=is_complete)
-            if self._epochs.given is not None and any(Samplers(self).layout()):
-                self.set_epoch(epoch)  # A sampler's own state may have had the one before.
+            if self._epochs.given is not None:
+                Samplers(self).set_hidden_epochs(epoch)
             record = None
         state, samplers, lanes = self._loaded, Samplers(self), max(self.num_workers, 1)
         snapshots = state["snapshots"] if state else self._lasting_snapshots()
         if state and not self._samplers_are_ready:
             lost = sampler_history.catch_up(samplers, state["sampler_history"])
-            if not _is_under_way(state):  # Or the checksums of what was delivered will tell.
+            # Within an epoch, the checksums of what was delivered will tell.
+            if not (_is_under_way(state) or self._takes_any_order):
                 _require_repeatable(state, lost)
         if record:
             assert state is not None
@@ -260,6 +262,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         state = ranks.adopt(self._fit(saved), saved["shape"], self, *self._rank_and_size())
         if state["generator"] is None:
             state = {**state, "generator": self._seeded_anew(state["pass_count"])}
+        if self._loaded is None:  # A trainer may load a state twice.
+            self._takes_any_order = not self._latest and self._epochs.given == next_epoch_of(state)
         with self._saving(state):
             self._take_up(state)
             self._as_saved, self._epochs.given = saved, state["given_epoch"]
@@ -314,7 +318,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         assert state is not None
         history, lost = sampler_history.pass_saved_epoch(Samplers(self), state, is_read_to_end)
         samplers = Samplers(self)
-        if is_exact:
+        if is_exact and not self._takes_any_order:
             varies = sampler_history.varies_by_call(samplers, state, epoch)
             _require_repeatable({**state, "set_epoch_varies": varies}, lost)
         lasting = self.persistent_workers or not self.num_workers
@@ -454,13 +458,13 @@ def _require_repeatable(state: dict[str, Any], lost: str | None) -> None:
     elif state["stream_change"]:
         cause = cause.format(f"dataset{state['stream_change']}")
     elif state["set_epoch_varies"]:
-        cause = "Each call of the sampler's set_epoch gives another order, even for the same epoch"
+        cause = "The order that the sampler's set_epoch gives depends on its earlier calls"
     else:
         return
     raise ValueError(
         f"{cause}, so the order may differ from the saved run's. Give it a state_dict() and "
         "load_state_dict(), or have it shuffle a copy, by an epoch that your loop sets. "
-        f"{way_on(state)} on a new loader, in place of loading the state."
+        f"{way_on(state)} on a new loader, before the state is loaded."
     )
 
 

@@ -19,6 +19,7 @@ from support.samplers import (
     InPlace,
     LongList,
     Pool,
+    ShufflesOnAndSaves,
     Unseen,
 )
 
@@ -127,7 +128,7 @@ def test_a_state_from_between_any_two_epochs_is_exact(kind, epochs):
     assert [*resumed, *resumed] == [*loader, *loader]
 
 
-def run_and_resume(kind, moment, **options):
+def run_and_resume(kind, moment, epoch_before_load=None, **options):
     """A third epoch's order, and a loader with a state from the end of the second."""
 
     def make():
@@ -141,7 +142,10 @@ def run_and_resume(kind, moment, **options):
             states["in the last step"] = loader.state_dict()
     states["after the loop"] = loader.state_dict()
     order = epoch_of(loader, 2)
-    (resumed := make()).load_state_dict(states[moment])
+    resumed = make()
+    if epoch_before_load:
+        resumed.set_epoch(epoch_before_load)
+    resumed.load_state_dict(states[moment])
     return order, resumed
 
 
@@ -155,7 +159,7 @@ at_an_epochs_end = pytest.mark.parametrize("moment", ["in the last step", "after
 
 @at_an_epochs_end
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", REPEATABLE)
+@pytest.mark.parametrize("kind", [*REPEATABLE, ShufflesOnAndSaves])
 def test_a_loop_that_goes_on_with_the_next_epoch_is_exact(kind, workers, moment):
     order, resumed = run_and_resume(kind, moment, num_workers=workers)
     assert epoch_of(resumed, 2) == order
@@ -165,8 +169,10 @@ def test_a_loop_that_goes_on_with_the_next_epoch_is_exact(kind, workers, moment)
 @pytest.mark.parametrize("kind", VARYING_BY_CALL)
 def test_a_set_epoch_that_gives_another_order_each_time_is_refused(kind, moment):
     _, resumed = run_and_resume(kind, moment)
-    with pytest.raises(ValueError, match=r"Each call of the sampler's set_epoch.*set_epoch\(2\)"):
+    with pytest.raises(ValueError, match=r"sampler's set_epoch.*set_epoch\(2\).*before the"):
         epoch_of(resumed, 2)
+    _, resumed = run_and_resume(kind, moment, epoch_before_load=2)
+    assert sorted(epoch_of(resumed, 2)) == list(range(16))
 
 
 @pytest.mark.filterwarnings("ignore:The state was saved after 2 batches")

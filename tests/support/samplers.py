@@ -126,6 +126,17 @@ class Prepared(OfSixteen):
         return iter(self.indices)
 
 
+class Reseeded(OfSixteen):
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def set_epoch(self, epoch):
+        self.generator.seed(epoch)
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(16), 16))
+
+
 def with_own_generator():
     return torch.utils.data.RandomSampler(range(16), generator=torch.Generator().manual_seed(0))
 
@@ -138,6 +149,7 @@ REPEATABLE = [
     IsTold,
     IsToldAndSaved,
     Prepared,
+    Reseeded,
     with_own_generator,
 ]
 
@@ -154,4 +166,27 @@ class DrawsWhenTold(Prepared):
         self.epoch, self.indices = epoch, random.sample(range(16), 16)
 
 
-VARYING_BY_CALL = [ShufflesOnWhenTold, DrawsWhenTold]
+class ShufflesOnInANewEpoch(Prepared):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        if epoch != self.epoch:
+            random.Random(epoch).shuffle(self.indices)
+        self.epoch = epoch
+
+
+VARYING_BY_CALL = [ShufflesOnWhenTold, DrawsWhenTold, ShufflesOnInANewEpoch]
+
+
+class ShufflesOnAndSaves(Prepared):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        random.Random(epoch).shuffle(self.indices)
+
+    def state_dict(self):
+        return {"indices": list(self.indices)}
+
+    def load_state_dict(self, state):
+        self.indices = state["indices"]

@@ -108,6 +108,14 @@ def test_skipping_after_a_load_must_agree_with_the_state(dispatches):
     assert values(resumed) == values(saved)
 
 
+def test_a_state_from_the_last_step_goes_on_with_the_next_epoch_and_skips_none_of_it():
+    saved, resumed = (prepared(range(8), True) for _ in range(2))
+    resumed.load_state_dict([saved.state_dict() for _ in saved][-1])
+    with pytest.raises(ValueError, match="start from the next"):
+        accelerate.skip_first_batches(resumed, len(resumed))
+    assert values(resumed) == values(saved)
+
+
 @pytest.mark.parametrize("dispatches", [False, True])
 def test_a_signal_while_it_reads_ahead_saves_only_what_the_loop_has_had(dispatches):
     def interrupting(index):

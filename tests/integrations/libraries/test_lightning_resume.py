@@ -186,6 +186,41 @@ def test_a_sampler_goes_on_where_epochs_are_reloaded_or_cut_short(tmp_path, kind
         assert seen == whole[int(path.stem.partition("=")[2]) :], path.name
 
 
+@pytest.mark.parametrize("kind", REPEATABLE)
+def test_the_same_loader_may_be_reloaded_and_fitted_again(kind):
+    def fit(*epochs, **settings):
+        seed_everything(0)
+        loader = StatefulDataLoader(range(16), 8, sampler=kind())
+        trainer = lightning.Trainer(enable_checkpointing=False, max_epochs=1, **settings, **QUIET)
+        model = Model(lambda _: loader)
+        for trainer.fit_loop.max_epochs in epochs:
+            trainer.fit(model)
+        return model.seen
+
+    assert len(whole := fit(4)) == 8
+    assert fit(4, **reload(1)) == fit(2, 4) == whole
+
+
+class Pairs:
+    """A batch sampler with no length."""
+
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        indices = iter(self.sampler)
+        return map(list, zip(indices, indices, strict=False))
+
+
+@pytest.mark.parametrize("when", SAVED)
+def test_a_batch_sampler_with_no_length_is_told_its_epoch(tmp_path, when):
+    def make_loader(_):
+        sampler = torch.utils.data.DistributedSampler(range(6), 1, 0)
+        return StatefulDataLoader(Computed(6, augmented), batch_sampler=Pairs(sampler))
+
+    test_resume_through_a_checkpoint(tmp_path, when, make_loader, {})
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", VARYING_BY_CALL)
 def test_a_set_epoch_that_varies_is_refused_and_the_way_on_works(tmp_path, kind, workers):
