@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shmloader._base import torch_private
-from shmloader._pool import ProcessPool
+from shmloader._pool import ProcessPool, interrupt_deferred
 from shmloader._transport import BATCH, WorkerDiedError
 
 from .delivery import raise_error
@@ -181,7 +181,8 @@ class PoolIterator(LoaderIterator):
             return self._life.rings.rest(len(self._workers))
         # The last chance to read their memory, but too slow for each of many short epochs.
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:
-            dispatcher.supervisor.measure()
+            with interrupt_deferred():  # Or the threads that measure could outlive the loader.
+                dispatcher.supervisor.measure()
         self._life.end(StopIteration)
 
     def _ask_a_worker(self, function: Callable[[Any], Any]) -> Any:
