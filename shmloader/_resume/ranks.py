@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import resizing
-from .record import count_delivered, way_on
+from .record import is_under_way, way_on
 from .sampler_state import Samplers
 
 
@@ -34,18 +34,17 @@ def adopt(
         return state
     samplers, record = Samplers(loader), state["pass"]
     is_stream = isinstance(loader.dataset, IterableDataset)
-    is_under_way = record is not None and count_delivered(record) > 0
     # accelerate deals out one order, on which its processes agree. Old states do not tell.
     is_common = samplers.processes() > 1 or state["world_size"] is None
     has_snapshots = any("dataset" in s or "iterator" in s for s in state["snapshots"] if s)
     is_plain = resizing.plain_sampler(loader, samplers) is not None
 
     if is_stream:
-        has_place = has_snapshots or (is_under_way if is_resized else not is_common)
+        has_place = has_snapshots or (is_under_way(state) if is_resized else not is_common)
         reason = "each rank has its own place in an iterable dataset" if has_place else None
     elif is_resized:
         is_known = is_plain or (record and record["processes"] > 1)
-        reason = "the sampler's shares may differ" if is_under_way and not is_known else None
+        reason = "the sampler's shares may differ" if is_under_way(state) and not is_known else None
     elif is_common or (saved_shape["number of replicas"] and is_plain and not has_snapshots):
         reason = None
     elif has_snapshots:
@@ -68,7 +67,7 @@ def adopt(
         state["sampler_progress"] = {**state["sampler_progress"], "crc": None}
     if history := state["sampler_history"]:
         state["sampler_history"] = {**history, "crc": None}
-    if is_resized and not is_under_way:
+    if is_resized and not is_under_way(state):
         state = _without_seeds(state, is_stream)
     return state
 

@@ -43,6 +43,10 @@ def count_delivered(record: Record) -> int:
     return int(record["next"] - len(record["missing"]) + sum(record["counts"]))
 
 
+def is_under_way(state: dict[str, Any]) -> bool:
+    return state["pass"] is not None and count_delivered(state["pass"]) > 0
+
+
 def next_epoch_of(state: dict[str, Any]) -> int:
     last = state["pass"]["epoch"] if state["pass"] else state["last_epoch"]
     return int(state["pass_count"] if last is None else last + 1)

@@ -14,19 +14,19 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Sampler
 
-from shmloader._base import object_graph, require_int, rng, seeding
+from shmloader._base import require_int, rng, seeding
 from shmloader._fetch import dataset_state
-from shmloader._loader import DataLoader, next_epoch, options, sampler_chain
+from shmloader._loader import DataLoader, next_epoch, options
 
-from . import ranks, resizing, sampler_history, state_format
+from . import fitting, ranks, sampler_history, state_format
 from .record import (
     Record,
     Snapshots,
     count_delivered,
+    is_under_way,
     new_record,
     next_epoch_of,
     no_progress,
-    way_on,
 )
 from .resumable_plan import ResumablePlan, lasting_workers
 from .sampler_state import Samplers
@@ -132,8 +132,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if state and not self._samplers_are_ready:
             lost = sampler_history.catch_up(samplers, state["sampler_history"])
             # Within an epoch, the checksums of what was delivered will tell.
-            if not (_is_under_way(state) or self._takes_any_order):
-                _require_repeatable(state, lost)
+            if not (is_under_way(state) or self._takes_any_order):
+                fitting.require_repeatable(state, lost)
         if record:
             assert state is not None
             samplers.set_epochs(record["sampler_epochs"])
@@ -203,7 +203,12 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def _seal(self, content: dict[str, Any]) -> dict[str, Any]:
         rank, size = self._rank_and_size()
-        content = {"shape": self._shape(), "rank": rank, "world_size": size, **content}
+        content = {
+            "shape": fitting.shape_of(self, self._samplers()),
+            "rank": rank,
+            "world_size": size,
+            **content,
+        }
         return state_format.seal(content, rank)
 
     def _unseal(self, state_dict: Any) -> dict[str, Any]:
@@ -259,7 +264,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         self._load(self._unseal(state_dict))
 
     def _load(self, saved: dict[str, Any]) -> None:
-        state = ranks.adopt(self._fit(saved), saved["shape"], self, *self._rank_and_size())
+        state = fitting.fitted(saved, self, fitting.shape_of(self, self._samplers()))
+        state = ranks.adopt(state, saved["shape"], self, *self._rank_and_size())
         if state["generator"] is None:
             state = {**state, "generator": self._seeded_anew(state["pass_count"])}
         if self._loaded is None:  # A trainer may load a state twice.
@@ -267,12 +273,12 @@ class StatefulDataLoader(DataLoader[_T_co]):
         with self._saving(state):
             self._take_up(state)
             self._as_saved, self._epochs.given = saved, state["given_epoch"]
-            if self._is_automatic() and _has_places_for_workers(state):
+            if fitting.is_automatic(self) and fitting.has_places_for_workers(state):
                 self.num_workers = options.AutomaticCount(max(state["num_workers"], 1), True)
             samplers = Samplers(self)
             samplers.set_epochs(state["sampler_epochs"])
             samplers.set_generators(state["sampler_generators"])  # set_epoch may have drawn.
-            if not _is_under_way(state):
+            if not is_under_way(state):
                 epoch = next_epoch_of(state) - 1
                 state["set_epoch_varies"] |= sampler_history.varies_by_call(samplers, state, epoch)
             if state["pass"] is None and any(samplers.layout()):
@@ -320,7 +326,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         samplers = Samplers(self)
         if is_exact and not self._takes_any_order:
             varies = sampler_history.varies_by_call(samplers, state, epoch)
-            _require_repeatable({**state, "set_epoch_varies": varies}, lost)
+            fitting.require_repeatable({**state, "set_epoch_varies": varies}, lost)
         lasting = self.persistent_workers or not self.num_workers
         after = {
             "pass": None,
@@ -336,55 +342,6 @@ class StatefulDataLoader(DataLoader[_T_co]):
         }
         self._take_up(state | after)
         self._samplers_are_ready = True
-
-    def _shape(self) -> dict[str, Any]:
-        """What a state must agree on with the loader that continues it."""
-        is_iterable = isinstance(self.dataset, IterableDataset)
-        samplers = self._samplers()
-
-        def inherited(name: str) -> int | None:
-            found = (getattr(part, name, None) for part in samplers.chain)
-            return next((int(value) for value in found if isinstance(value, int)), None)
-
-        try:
-            length = len(self.dataset)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):
-            length = None
-        return {
-            "dataset kind": "iterable" if is_iterable else "map",
-            "dataset length": length,
-            "batch size": inherited("batch_size"),
-            "drop_last": bool(inherited("drop_last")),
-            "number of replicas": inherited("num_replicas"),
-            "number of skipped batches": self._epochs.skipped_batches,
-            "shuffle": bool(samplers.shuffling),
-            "samplers with a state": [at for at, has in enumerate(samplers.layout()) if has],
-        }
-
-    def _fit(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The state for this loader's size. It raises if the state is from another loader."""
-        now = self._shape()
-        has_new_size = resizing.is_resized(state["shape"], self, now)
-        may_differ = [*resizing.MAY_DIFFER] if has_new_size else []
-        if object_graph.is_users(type(sampler_chain(self)[-1])):
-            may_differ.append("shuffle")  # It may make its shuffling samplers as it runs.
-        for name, saved in state["shape"].items():
-            if saved != now[name] and name not in may_differ:
-                raise ValueError(
-                    f"This state is from another loader: its {name} was {saved}, and this "
-                    f"loader's is {now[name]}."
-                )
-        is_resized = max(state["num_workers"], 1) != max(self.num_workers, 1)
-        if is_resized and _has_places_for_workers(state) and not self._is_automatic():
-            raise ValueError(
-                f"This state holds a place for each of {state['num_workers']} workers, and this "
-                f"loader has num_workers={self.num_workers}. Only a map-style dataset without a "
-                "state of its own can resume on another number."
-            )
-        return resizing.resize(state, self, now) if has_new_size else state
-
-    def _is_automatic(self) -> bool:
-        return type(self.num_workers) is options.AutomaticCount
 
     def _seeding_generator(self) -> torch.Generator:
         """Each epoch draws one number from it, and takes all its randomness from that."""
@@ -444,32 +401,6 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_latest": None, "_barren": set()}
-
-
-def _is_under_way(state: dict[str, Any]) -> bool:
-    return state["pass"] is not None and count_delivered(state["pass"]) > 0
-
-
-def _require_repeatable(state: dict[str, Any], lost: str | None) -> None:
-    """`lost` is an attribute of the samplers that could not be brought back."""
-    cause = "Earlier epochs changed {}, and this loader cannot repeat that"
-    if lost is not None:
-        cause = cause.format(f"sampler{lost}")
-    elif state["stream_change"]:
-        cause = cause.format(f"dataset{state['stream_change']}")
-    elif state["set_epoch_varies"]:
-        cause = "The order that the sampler's set_epoch gives depends on its earlier calls"
-    else:
-        return
-    raise ValueError(
-        f"{cause}, so the order may differ from the saved run's. Give it a state_dict() and "
-        "load_state_dict(), or have it shuffle a copy, by an epoch that your loop sets. "
-        f"{way_on(state)} on a new loader, before the state is loaded."
-    )
-
-
-def _has_places_for_workers(state: dict[str, Any]) -> bool:
-    return any(state["snapshots"]) or (state["pass"] is not None and any(state["pass"]["counts"]))
 
 
 def _length(loader: DataLoader[Any]) -> float:
