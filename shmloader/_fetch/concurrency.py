@@ -59,6 +59,8 @@ class Call:
 
     def stack(self) -> str:
         place = self.runs_in
+        if getattr(place, "cr_running", False):  # It awaits nothing, and may block the loop.
+            place = event_loop.current().thread.ident
         if isinstance(place, int):
             frame = sys._current_frames().get(place)
             return "".join(traceback.format_stack(frame)) if frame else ""

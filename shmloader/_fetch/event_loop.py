@@ -49,7 +49,7 @@ class _Loop(asyncio.SelectorEventLoop):
 _loops: dict[int, _Loop] = {}  # By pid, because a fork has no such thread.
 
 
-def current() -> asyncio.AbstractEventLoop:
+def current() -> _Loop:
     """One for the process's life, because a dataset's client sessions belong to their loop."""
     if (pid := os.getpid()) not in _loops:
         if _loops.setdefault(pid, loop := _Loop()) is not loop:

@@ -176,6 +176,7 @@ class Worker:
         # faulthandler shows no coroutine, and does not say which thread has which sample.
         if self._runner and self._runner.managed:
             os.write(self._stack_fd, self._runner.managed.describe_stuck().encode())
+        os.write(self._stack_fd, b"\0")  # That was all.
 
     def _answer(self, kind: int, task_id: int, body: Any) -> None:
         started = perf_counter()

@@ -170,13 +170,20 @@ class WorkerProcess:
 
     def stack(self) -> str:
         """Where the worker is now, or what it wrote as it crashed."""
+        text = ""
         if self.process is not None and self.is_alive():
             self._read_stack_pipe()
             self.port.want_stack(True)
             wait_readable([self._stack_fd], _STACK_WAIT_S)
             self.port.want_stack(False)
-            time.sleep(0.05)  # It comes in many small writes.
-        text = self._read_stack_pipe().partition("\nExtension modules:")[0]
+            # It comes in many small writes. One from a signal handler has no mark at its end.
+            deadline = time.monotonic() + _STACK_WAIT_S
+            while "\0" not in (text := text + self._read_stack_pipe()):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.01)
+        text = (text + self._read_stack_pipe()).replace("\0", "")
+        text = text.partition("\nExtension modules:")[0]
         return _IDLE_THREAD.sub("", text).strip()
 
     def _read_stack_pipe(self) -> str:

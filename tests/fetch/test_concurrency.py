@@ -283,6 +283,18 @@ def test_a_timeout_shows_the_stuck_samples_stack(tmp_path, is_async):
     assert torch.cat(list(batches)).tolist() == list(range(4, 64))
 
 
+def test_a_timeout_shows_where_an_async_sample_blocks_its_loop(tmp_path):
+    def blocks_here(index):
+        return index and eventually((tmp_path / "go").exists, 60)
+
+    loader = DataLoader(Later(2, blocks_here), None, num_workers=1, timeout=2, fetch_concurrency=1)
+    with loader:
+        batches = iter(loader)
+        with pytest.raises(RuntimeError, match=r"(?s)dataset index 1 .*in blocks_here"):
+            list(batches)
+        (tmp_path / "go").touch()
+
+
 @both_ways
 def test_with_a_batch_seed_it_warns_and_the_collates_draws_stay_exact(workers):
     def load(**options):
