@@ -21,7 +21,9 @@ UNKNOWN_ORDER = "unknown"
 # The options that the first release's loaders lack.
 _LATER_OPTIONS = {"fetch_concurrency": None, "max_bad_samples": 0, "prefetch_next_epoch": False}
 _LATER_CONTENT: dict[str, Any] = {
-    **dict.fromkeys(("sampler_history", "sampler_attributes", "stream_change")),
+    "sampler_history": None,
+    "sampler_attributes": None,
+    "stream_change": None,
     "set_epoch_varies": False,
 }
 _EPOCH_COUNTS = {"_shmloader_epoch": None, "_shmloader_passes": 0, "_shmloader_skipped": 0}

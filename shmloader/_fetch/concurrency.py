@@ -203,9 +203,14 @@ class Executor:
             time.sleep(0.002)
 
 
+def _own_executors() -> list[Executor]:
+    """A forked child has its parent's too, but not their threads."""
+    return [each for each in list(_executors) if each._pid == os.getpid()]
+
+
 def wait_for_closed_executors(async_too: bool) -> None:
-    for executor in list(_executors):
-        if executor.is_closed and executor._pid == os.getpid():
+    for executor in _own_executors():
+        if executor.is_closed:
             for thread in executor._threads:
                 thread.join()
             wait(executor._tasks.copy() if async_too else ())
@@ -214,10 +219,7 @@ def wait_for_closed_executors(async_too: bool) -> None:
 @atexit.register
 def _end_calls() -> None:
     """Python would end a daemon thread wherever it is, which inside torch aborts the process."""
-    executors, now = (
-        [each for each in list(_executors) if each._pid == os.getpid()],
-        time.monotonic(),
-    )
+    executors, now = _own_executors(), time.monotonic()
     for executor in executors:
         executor.close()
     for executor in executors:

@@ -2,11 +2,9 @@
 
 from . import state_format
 from .record import count_delivered, next_epoch_of
-from .sampler_state import Samplers
 from .stateful_loader import StatefulDataLoader, guards
 
 __all__ = [
-    "Samplers",
     "StatefulDataLoader",
     "count_delivered",
     "guards",
