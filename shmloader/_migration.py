@@ -37,7 +37,9 @@ def keep_first_module_names() -> None:
 
 def upgrade_cached_dataset(attributes: dict[str, Any]) -> dict[str, Any]:
     """Takes those of a pickled CachedDataset."""
-    dropped = ("_is_async", "_has_warned")
+    dropped = ["_is_async", "_has_warned"]
+    if attributes.get("transform") is None:  # It would hide the dataset's.
+        dropped.append("transform")
     kept = {name: value for name, value in attributes.items() if name not in dropped}
     return {"_freeze": False, "_directory": None, "_version": None, **kept}
 

@@ -26,6 +26,7 @@ _LOCKS = {
     "_thread.RLock",
     *(f"multiprocessing.synchronize.{r}Lock" for r in ("", "R")),
 }
+_PYTHONS_OWN = {"_abc_impl", "__annotate__", "__annotate_func__"}
 _KEPT_ELSEWHERE = {
     "multiprocessing.managers.BaseProxy",
     "_io.FileIO",
@@ -80,6 +81,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, output: _Hash) -> None:
         super().__init__(output, protocol=5)
         self._output = output
+
+    def persistent_id(self, value: Any) -> Any:
+        """A set of anything but numbers has another order in each process."""
+        if type(value) in (set, frozenset) and len(value) > 1:
+            return None if set(map(type, value)) <= {int, float} else sorted(value, key=repr)
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -175,8 +182,13 @@ def _cached_results(cached: Any) -> list[Any] | None:
     return [part for part in gc.get_referents(cached) if not (is_bounded and type(part) is dict)]
 
 
+def _has_unique_name(definition: Any) -> bool:
+    """Not a lambda, nor one that a function has made."""
+    return "<" not in definition.__qualname__
+
+
 def _reduce_class(cls: type) -> Any:
-    if not object_graph.is_own(cls):
+    if not object_graph.is_own(cls) and _has_unique_name(cls):
         return _as(f"{cls.__module__}.{cls.__qualname__}")
     return _as(cls.__qualname__, cls.__bases__, _attributes(cls))
 
@@ -186,13 +198,15 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(owner).items()
-        if name != "_abc_impl" and (not name.endswith("__") or callable(value))
+        if name not in _PYTHONS_OWN and (not name.endswith("__") or callable(value))
     }
 
 
 def _reduce_function(function: types.FunctionType) -> Any:
-    if not object_graph.is_own(function):
-        return _as(f"{function.__module__}.{function.__qualname__}", function.__closure__)
+    code, closure = function.__code__, function.__closure__
     defaults = function.__defaults__, function.__kwdefaults__
-    used = object_graph.globals_of(function)
-    return _as("function", function.__code__, defaults, function.__closure__, vars(function), used)
+    if object_graph.is_own(function):
+        used = object_graph.globals_of(function)
+        return _as("function", code, defaults, closure, vars(function), used)
+    name = f"{function.__module__}.{function.__qualname__}"
+    return _as(name, closure) if _has_unique_name(function) else _as(name, closure, code, defaults)

@@ -14,6 +14,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ _SEQUENCES = (list, tuple, deque)
 _OPAQUE = (type, types.ModuleType, torch.Tensor, logging.Logger)
 _SHARING_MODULES = {f"multiprocessing.{name}" for name in ("heap", "managers", "shared_memory")}
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "shmloader"} - {"__main__"}
+
+_own_packages: ContextVar[frozenset[str]] = ContextVar("shmloader_packages", default=frozenset())
 
 
 def reachable(
@@ -164,7 +167,18 @@ def is_own(definition: Any) -> bool:
     else:
         module = getattr(sys.modules.get(str(definition.__module__)), "__dict__", {})
     package = str(module.get("__name__")).partition(".")[0]
-    return package not in _NOT_THE_USERS and "-packages" not in str(module.get("__file__"))
+    is_installed = "-packages" in str(module.get("__file__"))
+    return package not in _NOT_THE_USERS and (package in _own_packages.get() or not is_installed)
+
+
+@contextlib.contextmanager
+def counting_as_own(packages: Iterable[str]) -> Iterator[None]:
+    """In the block, `is_own` holds for these packages even if they are installed."""
+    token = _own_packages.set(frozenset(packages))
+    try:
+        yield
+    finally:
+        _own_packages.reset(token)
 
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:

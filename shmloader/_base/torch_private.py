@@ -17,7 +17,7 @@ from torch.multiprocessing import reductions
 from torch.multiprocessing.spawn import _wrap as _spawn_target
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
-from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data._utils import collate, fetch, pin_memory, worker
 
 _T = TypeVar("_T")
 
@@ -27,6 +27,7 @@ _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _function_modes_are_active = torch._C._is_torch_function_mode_enabled
 
 WorkerInfo = worker.WorkerInfo
+MapFetcher = fetch._MapDatasetFetcher
 # In torch's `dataloader` module: how a loader makes its iterator, and how every iterator starts.
 GET_ITERATOR, INIT_ITERATOR = "DataLoader._get_iterator", "_BaseDataLoaderIter.__init__"
 collate_with = collate.collate

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import stat
 import sys
+from multiprocessing import util
 
 if sys.platform != "win32":
     import fcntl
@@ -132,5 +134,15 @@ def _remove_if_unused(path: str) -> None:
 
 
 def remove_abandoned(directory: str) -> None:
-    for name in {found[1] for found in map(_TEMPORARY.fullmatch, os.listdir(directory)) if found}:
-        _remove_if_unused(os.path.join(directory, name))
+    with contextlib.suppress(FileNotFoundError):
+        for found in filter(None, map(_TEMPORARY.fullmatch, os.listdir(directory))):
+            _remove_if_unused(os.path.join(directory, found[1]))
+
+
+@functools.cache
+def remove_abandoned_at_exit(directory: str, pid: int) -> None:
+    """Once in each process. A spawned child that imports the script joins, and never leaves.
+
+    multiprocessing runs a finalizer with a negative priority after its children have ended.
+    """
+    util.Finalize(None, remove_abandoned, (directory,), exitpriority=-1)

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from shmloader._base import AVAILABLE, object_graph, require_callable, require_int
 from shmloader._migration import upgrade_cached_dataset
 
-from . import deferral, identity, wrappers
+from . import deferral, identity, schedule, wrappers
 from .file_store import FileStore
 from .reader import Reader, Unfinished
 from .stores import Store
@@ -27,11 +27,12 @@ _live: weakref.WeakSet[CachedDataset] = weakref.WeakSet()
 class CachedDataset(Dataset[Any]):
     """Keeps what `dataset[i]` returned in shared memory or a file, and transforms it at each read.
 
-    The random transforms of torchvision's datasets stay random. Any other dataset that turns out
-    to be random gets a ValueError. To tell, a few samples are loaded twice.
+    `dataset[i]` must give the same sample each time. A few samples are loaded again in each epoch,
+    and a dataset that is random or has changed gets a ValueError. The transforms of torchvision's
+    and timm's datasets stay random.
 
     Args:
-        dataset: A map dataset with a length. Its public attributes can be read through the cache.
+        dataset: A map dataset with a length. The cache reads and writes its public attributes.
         max_bytes: The most room to use. Once that is full, other samples are loaded each time.
         transform: The part that should differ between epochs. It gets a copy of the whole sample.
         freeze: Keep the first value of each sample, even if the dataset is random.
@@ -63,7 +64,9 @@ class CachedDataset(Dataset[Any]):
             )
         if not AVAILABLE:
             raise RuntimeError("CachedDataset needs shared memory of a kind that Windows lacks.")
-        self._dataset, self._max_bytes, self.transform = dataset, int(max_bytes), transform
+        if transform is not None:
+            vars(self)["transform"] = transform
+        self._dataset, self._max_bytes = dataset, int(max_bytes)
         self._freeze, self._version = freeze, version
         self._directory = None
         if directory is not None:
@@ -75,11 +78,13 @@ class CachedDataset(Dataset[Any]):
             return Store(len(self), self._max_bytes)
         name = identity.name_of(self._dataset, self._version, self._freeze)
         is_kept = self._version is not None
-        return FileStore(len(self), self._max_bytes, self._directory, name, is_kept)
+        attributes = None if self._freeze else identity.of_attributes(self._dataset)
+        return FileStore(len(self), self._max_bytes, self._directory, name, is_kept, attributes)
 
     def _open(self, store: Store) -> None:
         self._reader = Reader(self._dataset, self._freeze, store)
         _live.add(self)
+        schedule.follow_torchs_epochs()
 
     @property
     def dataset(self) -> Any:
@@ -89,10 +94,17 @@ class CachedDataset(Dataset[Any]):
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        return _finished(self._reader.begin(index, False, self.transform, False))
+        return _finished(self._begin(index, in_bulk=False, on_thread=False))
 
     def _read_batch(self, indices: Any) -> Any:
-        return _finished(self._reader.begin(indices, True, self.transform, False))
+        return _finished(self._begin(indices, in_bulk=True, on_thread=False))
+
+    def _begin(self, indices: Any, in_bulk: bool, on_thread: bool) -> Any:
+        return self._reader.begin(indices, in_bulk, self._own_transform(), on_thread)
+
+    def _own_transform(self) -> Callable[[Any], Any] | None:
+        """Without one, the attribute `transform` is the dataset's, which applies it itself."""
+        return vars(self).get("transform")
 
     def __getattr__(self, name: str) -> Any:
         if "_dataset" in vars(self):
@@ -100,15 +112,26 @@ class CachedDataset(Dataset[Any]):
             is_plain = type(self).__getitem__ is CachedDataset.__getitem__
             if name == "__getitems__" and is_plain and wrappers.reads_batches(self._dataset):
                 return self._read_batch
-            if not name.startswith("_") and name not in _NOT_PASSED_ON:
+            if name == "transform":
+                return getattr(self._dataset, name, None)
+            if _is_passed_on(name):
                 return getattr(self._dataset, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that is read from the dataset is written to the dataset."""
+        may_pass_on = "_dataset" in vars(self) and _is_passed_on(name)
+        is_own = name in vars(self) or hasattr(type(self), name)
+        if may_pass_on and not is_own and hasattr(self._dataset, name):
+            setattr(self._dataset, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A process that is being spawned shares the cache. Any other copy opens its own."""
         state = {name: value for name, value in vars(self).items() if name != "_reader"}
         is_spawning = context.get_spawning_popen() is not None
-        state["_store"] = (self._reader.store, self._reader.changes()) if is_spawning else None
+        state["_store"] = self._reader.for_spawned_process() if is_spawning else None
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -118,6 +141,10 @@ class CachedDataset(Dataset[Any]):
         else:
             self._open(shared[0])
             self._reader.inherit(shared[1])
+
+
+def _is_passed_on(name: str) -> bool:
+    return not name.startswith("_") and name not in _NOT_PASSED_ON
 
 
 def _check_options(freeze: Any, directory: Any, version: Any) -> None:
@@ -154,7 +181,7 @@ def begin_read(dataset: Any, index: Any) -> Any:
     """
     part, index = wrappers.locate(dataset, index)
     if _is_cache(part):
-        return part._reader.begin(index, False, part.transform, True)
+        return part._begin(index, in_bulk=False, on_thread=True)
     return part[index]
 
 
@@ -165,7 +192,7 @@ def begin_reads(dataset: Any, indices: Any) -> Any:
         return dataset.__getitems__(indices)
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    return part._reader.begin(indices, True, part.transform, True)
+    return part._begin(indices, in_bulk=True, on_thread=True)
 
 
 def threaded_parts(dataset: Any) -> list[Any]:

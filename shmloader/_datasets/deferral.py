@@ -1,4 +1,4 @@
-"""Separates a torchvision dataset's loading from its transforms, without changing the dataset.
+"""Separates a torchvision or timm dataset's loading from its transforms, without changing it.
 
 A shallow copy does the loading. Its transforms only note their arguments and return placeholders.
 The dataset's own transforms get those arguments at each read, and their results take the places.
@@ -11,9 +11,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from shmloader._transforms import call_on_stored
+
 from . import entries, images
 
 TRANSFORMS = ("transform", "target_transform", "transforms")
+# The modules and names of the classes that are split, with their subclasses.
+_SPLIT = ("torchvision.datasets.vision", "VisionDataset"), ("timm.data.dataset", "ImageDataset")
 
 _handler: contextvars.ContextVar[Callable[[Call], Any]] = contextvars.ContextVar("handler")
 
@@ -135,7 +139,7 @@ class Deferred(NamedTuple):
         left: dict[int, images.LeftInStore] = {}
 
         def leave(value: Any) -> Any:
-            if not images.is_image(value):
+            if not images.is_image(value) or images.is_undecoded_jpeg(value):
                 return value
             return left.setdefault(id(value), images.LeftInStore(value))
 
@@ -144,15 +148,11 @@ class Deferred(NamedTuple):
     def complete(self, dataset: Any) -> Any:
         results: list[Any] = []
         for name, arguments, keywords in self.calls:
-            transform, result = getattr(dataset, name), NotImplemented
+            transform = getattr(dataset, name)
             if len(arguments) == 1 and type(arguments[0]) is images.StoredImage and not keywords:
-                from_pixels = getattr(transform, "_from_pixels", None)
-                if from_pixels is not None and (pixels := arguments[0].as_array()) is not None:
-                    result = from_pixels(pixels)
-            if result is NotImplemented:
-                keywords = _fill(keywords, results) if keywords else keywords
-                result = transform(*_fill(arguments, results), **keywords)
-            results.append(result)
+                results.append(call_on_stored(transform, arguments[0]))
+            else:
+                results.append(transform(*_fill(arguments, results), **_fill(keywords, results)))
         return _fill(self.sample, results)
 
 
@@ -165,8 +165,7 @@ def with_images(stored: Any) -> Any:
 
 def transforms_of(dataset: Any) -> dict[str, Any]:
     """Those that can be deferred. A copy's `__del__` could close what the dataset still uses."""
-    vision = sys.modules.get("torchvision.datasets.vision")
-    if vision is None or not isinstance(dataset, vision.VisionDataset):
+    if not any(isinstance(dataset, getattr(sys.modules.get(at), n, ())) for at, n in _SPLIT):
         return {}
     if hasattr(dataset, "__del__") or hasattr(dataset, "__getitems__"):
         return {}

@@ -51,6 +51,9 @@ class _Pickler(pickle.Pickler):
         if cls is images.LeftInStore:
             pixels, rest = images.take_apart(value.image)
             return images.StoredImage, (self._apart(pixels), *rest)
+        if images.is_undecoded_jpeg(value):
+            data, rest = images.take_apart_undecoded(value)
+            return images.reopen, (self._apart(data), *rest)
         if images.is_image(value):
             pixels, rest = images.take_apart(value)
             if len(pixels) >= _LARGE:
@@ -128,8 +131,18 @@ def _tensor(data: Any, name: str, shape: tuple[int, ...], strides: tuple[int, ..
     return tensor
 
 
-def _dump(value: Any, is_for_this_job: bool, has_memo: bool = True) -> tuple[bytes, _Pickler]:
-    pickler = _Pickler(file := io.BytesIO(), is_for_this_job)
+class _PrintPickler(_Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        """Equal sets may have different orders."""
+        return (
+            sorted(map(str, map(fingerprint, value))) if type(value) in (set, frozenset) else None
+        )
+
+
+def _dump(
+    value: Any, is_for_this_job: bool, kind: type[_Pickler] = _Pickler, has_memo: bool = True
+) -> tuple[bytes, _Pickler]:
+    pickler = kind(file := io.BytesIO(), is_for_this_job)
     pickler.fast = not has_memo
     torch_private.outside_modes(pickler.dump, value)
     return file.getvalue(), pickler
@@ -188,19 +201,27 @@ def fingerprint(value: Any) -> int | None:
     # With a memo, a pickle depends on which equal strings are the same object. A cycle needs one.
     for has_memo in (False, True):
         try:
-            pickled, pickler = _dump(value, True, has_memo)
+            pickled, pickler = _dump(value, True, _PrintPickler, has_memo)
         except Exception:
             continue
         return native.checksum((pickled, *pickler.buffers))
     return None
 
 
-def portable_fingerprint(value: Any) -> bytes:
-    """Equal in any process, so it leaves out the order of sets and a tensor's attributes."""
-    return hashlib.sha256(repr(_outline(value)).encode()).digest()
+def are_equal(fresh: Any, stored: Any) -> bool:
+    """Whether a sample equals one that another process may have stored. It may decode images."""
+    found = fingerprint(fresh)
+    if found is not None and found == fingerprint(stored):
+        return True
+    return portable_fingerprint(fresh, depth=16) == portable_fingerprint(stored, depth=16)
 
 
-def _outline(value: Any, depth: int = 8) -> Any:
+def portable_fingerprint(value: Any, depth: int = 8) -> bytes:
+    """Equal in any process, so it leaves out the order of dicts and a tensor's attributes."""
+    return hashlib.sha256(repr(_outline(value, depth)).encode()).digest()
+
+
+def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, (str, bytes, int, float, type(None))):
         return value if type(value).__module__ == "builtins" else str(value)
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:

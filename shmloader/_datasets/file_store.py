@@ -17,7 +17,7 @@ import time
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing import util
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ import numpy as np
 from shmloader._base import native
 from shmloader._transport import Descriptor
 
-from . import cache_files
+from . import cache_files, identity
 from .entries import Pieces
 from .stores import Counts, Store
 
@@ -49,7 +49,7 @@ _PATIENCE_S = 1.0  # With a process that may have been stopped.
 _MOST_LEFT_FREE = 1 << 30
 
 # The slots of the anonymous store, in which a process and its workers keep what they all know.
-_OPENED, _FULL, _CLOSED, _WARNED, _VARIANT, _CLAIMED = range(6)
+_OPENED, _FULL, _CLOSED, _WARNED, _VARIANT, _OLD_CODE, _CLAIMED = range(7)
 _EVIDENCE = _CLAIMED + _EVIDENCE_COUNT
 
 # A lock on a file belongs to the whole process. By pid, because a fork may copy one that is held.
@@ -74,11 +74,18 @@ def _agree(ours: bytes, theirs: bytes) -> bool:
 
 class FileStore(Store):
     def __init__(
-        self, slot_count: int, max_bytes: int, directory: str, name: str, is_kept: bool
+        self,
+        slot_count: int,
+        max_bytes: int,
+        directory: str,
+        name: str,
+        is_kept: bool,
+        attributes: bytes | None = None,
     ) -> None:
+        """`attributes` is `identity.of_attributes` of the dataset, unless its changes do not count."""
         super().__init__(_EVIDENCE + _EVIDENCE_COUNT, 256 * _PAGE)
         self.slot_count, self._max_bytes = slot_count, max_bytes
-        self.directory, self.is_kept = directory, is_kept
+        self.directory, self.is_kept, self._attributes = directory, is_kept, attributes
         self._data_start = _PAGE + -(-slot_count * _RECORD_BYTES // _PAGE) * _PAGE
         self._is_in_memory = cache_files.prepare(directory)
         ending = "kept" if is_kept else "temporary"
@@ -89,6 +96,7 @@ class FileStore(Store):
             # in the process that made it.
             membership = cache_files.join(self._path), self._path
             util.Finalize(self, cache_files.leave, membership, exitpriority=0)
+            cache_files.remove_abandoned_at_exit(directory, os.getpid())
         fd, self._can_write = cache_files.open_samples(self._path)
         self._own(fd)
         self._opened: _Header | None = None
@@ -108,6 +116,8 @@ class FileStore(Store):
 
     def needs_evidence(self) -> bool:
         if self._opened is None and (noted := self._shared.find(_OPENED)) is not None:
+            if variant := self._shared.find(_VARIANT):
+                self.variant = (bytes(variant),)
             self._opened = _Header(bytes(noted[:8]), bytes(noted[8:]))
         return self._opened is None
 
@@ -125,13 +135,22 @@ class FileStore(Store):
     def give_evidence(self, position: int, fingerprint: bytes | None) -> None:
         self._note(_EVIDENCE + position, (fingerprint or _UNKNOWN)[:_EVIDENCE_BYTES])
 
+    def give_code_evidence(self, fingerprint: bytes, without_installed: bytes) -> None:
+        self._note(_OLD_CODE, without_installed[:_EVIDENCE_BYTES])
+        self.give_evidence(0, fingerprint)
+
+    def agrees(self, position: int, fingerprint: bytes | None) -> bool:
+        given = bytes(self._shared.find(_EVIDENCE + position) or _UNKNOWN)
+        return _agree(given, (fingerprint or _UNKNOWN)[:_EVIDENCE_BYTES])
+
     def open(self) -> None:
         given = (self._shared.find(_EVIDENCE + at) for at in range(_EVIDENCE_COUNT))
         joined = b"".join(each or _UNKNOWN for each in given)
         with self._locked() as has_lock:
             if not self.needs_evidence():
                 return
-            header = self._read_header()
+            if (header := self._read_header()) is not None:
+                header = self._with_new_code_evidence(header, joined[:_EVIDENCE_BYTES], has_lock)
             differs = header is not None and not _agree(joined, header.evidence)
             if header is None or differs:
                 header = _Header(os.urandom(8), joined)
@@ -151,10 +170,20 @@ class FileStore(Store):
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def variant(self, name_now: Callable[[], str]) -> tuple[bytes, ...]:
-        if self._shared.find(_VARIANT) is None:
-            self._note(_VARIANT, bytes.fromhex(name_now()))
-        return (bytes(self._shared.find(_VARIANT) or os.urandom(16)),)
+    def _with_new_code_evidence(self, header: _Header, code: bytes, has_lock: bool) -> _Header:
+        """Upgrades the header of a file that version 0.3 has filled."""
+        stored, samples = header.evidence[:_EVIDENCE_BYTES], header.evidence[_EVIDENCE_BYTES:]
+        if stored != code and stored == self._shared.find(_OLD_CODE):
+            header = header._replace(evidence=code + samples)
+            if has_lock:
+                with self._stopping_at_errors():
+                    self._write_header(header)
+        return header
+
+    def note_variant(self, dataset: Any) -> None:
+        if self._attributes is not None and self._shared.find(_VARIANT) is None:
+            now = identity.of_attributes(dataset)
+            self._note(_VARIANT, b"" if now == self._attributes else now)
 
     def find(self, slot: int) -> memoryview | None:
         try:

@@ -1,19 +1,15 @@
-"""Tells which cache in a directory is a dataset's, and whether that dataset has been edited."""
+"""Tells which cache in a directory is a dataset's, and whether that dataset's code has changed."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from shmloader._base import Incomparable, digest, object_graph, rng
 
 from . import wrappers
-from .shared_list import SharedList
 
 _MOST_ITEMS = 64
 _MOST_DEPTH = 12
@@ -23,7 +19,8 @@ _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 def name_of(dataset: Any, version: str | None, freeze: bool) -> str:
     """Equal for equal datasets. With a version, the code of their classes does not count."""
     try:
-        description = _describe(dataset, version is not None, _MOST_DEPTH)
+        with object_graph.counting_as_own(_packages_of(dataset) if version is None else ()):
+            description = _describe(dataset, version is not None, _MOST_DEPTH)
     except Incomparable as error:
         raise ValueError(
             f"CachedDataset cannot tell whether another process's {type(dataset).__name__} equals "
@@ -35,6 +32,16 @@ def name_of(dataset: Any, version: str | None, freeze: bool) -> str:
         description = description, [rng.dump(each) for each in held if not rng.is_global(each)]
     whole = repr((version, freeze, len(dataset), description))
     return hashlib.sha256(whole.encode()).hexdigest()[:32]
+
+
+def of_attributes(dataset: Any) -> bytes:
+    """Of what the dataset holds, as far as that can be compared."""
+    return bytes.fromhex(name_of(dataset, version="", freeze=False))
+
+
+def _packages_of(dataset: Any) -> set[str]:
+    """Those that define the dataset's parts. They are the user's code, wherever they lie."""
+    return {str(type(part).__module__).partition(".")[0] for part in wrappers.parts_of(dataset)}
 
 
 def _varies_by_process(value: Any) -> bool:
@@ -98,8 +105,14 @@ def _parts(value: Any, is_vouched: bool) -> list[Any]:
     return [[name for name in names if isinstance(name, str)], getattr(value, "__dict__", None)]
 
 
-def of_code(dataset: Any) -> bytes:
-    """Of the program's own functions that the dataset's parts can be seen to use."""
+def of_code(dataset: Any) -> tuple[bytes, bytes]:
+    """Of the user's functions that the dataset uses: all, and those that are not installed."""
+    with object_graph.counting_as_own(_packages_of(dataset)):
+        whole = _of_own_code(dataset)
+    return whole, _of_own_code(dataset)
+
+
+def _of_own_code(dataset: Any) -> bytes:
     pending = list({type(part): part for part in wrappers.parts_of(dataset)}.values())
     found, classes = set[bytes](), set[type]()
     while pending:
@@ -117,38 +130,3 @@ def _of_function(function: types.FunctionType) -> bytes:
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     plain = (repr(each) for each in defaults if type(each) in object_graph.SCALARS)
     return digest(function.__code__) + ",".join(plain).encode()
-
-
-class Files:
-    """The files of each sample, if the dataset holds a list of paths with an item for each."""
-
-    def __init__(self, dataset: Any) -> None:
-        lists = {id(each): each for each in getattr(dataset, "__dict__", {}).values()}
-        self._lists = [
-            each
-            for each in lists.values()
-            if type(each) in (list, tuple, SharedList, np.ndarray)
-            and getattr(each, "ndim", 1) == 1
-            and len(each) == len(dataset) > 0
-            and any(map(os.path.isfile, _paths_in(each[0]) + _paths_in(each[-1])))
-        ]
-
-    def stamp(self, index: int) -> list[tuple[int, int]] | None:
-        """Their sizes and times of change. None if there are none, or one is gone."""
-        try:
-            paths = [path for each in self._lists for path in _paths_in(each[index])]
-            return [(found.st_size, found.st_mtime_ns) for found in map(os.stat, paths)] or None
-        except (OSError, ValueError, IndexError):
-            return None
-
-
-def _paths_in(item: Any) -> list[Any]:
-    """It may be a path, or hold some beside a label."""
-    values = (
-        item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
-    )
-    return [
-        each
-        for each in values
-        if isinstance(each, os.PathLike) or (isinstance(each, str) and os.path.splitext(each)[1])
-    ]

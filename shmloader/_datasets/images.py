@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
+import io
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -25,6 +27,28 @@ def pillow_version() -> str:
     return PIL.__version__
 
 
+def is_undecoded_jpeg(value: Any) -> bool:
+    """It is stored as its file, because `draft` and `thumbnail` change what is decoded from it."""
+    plugin = sys.modules.get("PIL.JpegImagePlugin")
+    return plugin is not None and type(value) is plugin.JpegImageFile and bool(value.tile)
+
+
+def take_apart_undecoded(image: Any) -> tuple[bytes, tuple[Any, ...]]:
+    """The file's bytes, and the other arguments of `reopen`."""
+    place = image.fp.tell()
+    image.fp.seek(0)
+    data = image.fp.read()
+    image.fp.seek(place)
+    return data, (pillow_version(), type(image), _attributes_of(image))
+
+
+def reopen(data: Any, version: str, cls: Any, attributes: dict[str, Any]) -> Any:
+    _require_version(version)
+    image = cls.__new__(cls)
+    vars(image).update(attributes, fp=io.BytesIO(data))
+    return image
+
+
 def take_apart(image: Any) -> tuple[bytes, tuple[Any, ...]]:
     """The pixels, and the other arguments of `StoredImage`."""
     cls = type(image)
@@ -32,15 +56,34 @@ def take_apart(image: Any) -> tuple[bytes, tuple[Any, ...]]:
         raise ValueError(f"a {cls.__name__} may need its file")
     if getattr(image, "n_frames", 1) != 1:
         raise ValueError("an image has several frames")
+    try:
+        image.load()
+    except Exception as error:
+        # Pillow reports a damaged file only once, and the user's code must get that error.
+        image.load = functools.partial(_raise, copy.copy(error))
+        raise
     pixels, palette = image.tobytes(), None
     if image.mode in ("P", "PA") and image.palette is not None:
         mode = image.im.getpalettemode()
         palette = image.im.getpalette(mode, mode), mode
+    return pixels, (pillow_version(), cls, image.mode, image.size, palette, _attributes_of(image))
+
+
+def _raise(error: Exception, *_: Any) -> NoReturn:
+    raise copy.copy(error)
+
+
+def _attributes_of(image: Any) -> dict[str, Any]:
     attributes = {name: None if name in _HANDLES else value for name, value in vars(image).items()}
     if getattr(attributes.get("_exif"), "fp", None) is not None:
         attributes["_exif"] = exif = copy.copy(image._exif)
         exif.fp = None
-    return pixels, (pillow_version(), cls, image.mode, image.size, palette, attributes)
+    return attributes
+
+
+def _require_version(version: str) -> None:
+    if version != pillow_version():
+        raise ValueError("The attributes of an image differ between versions of Pillow.")
 
 
 class StoredImage:
@@ -56,11 +99,14 @@ class StoredImage:
         palette: tuple[bytes, str] | None,
         attributes: dict[str, Any],
     ) -> None:
-        if version != pillow_version():
-            raise ValueError("The attributes of an image differ between versions of Pillow.")
+        _require_version(version)
         self._pixels, self._class, self._mode, self._size = pixels, cls, mode, size
         self._palette, self._attributes = palette, attributes
         self._image: Any = None
+
+    @property
+    def info(self) -> dict[Any, Any]:
+        return self._attributes["info"]  # type: ignore[no-any-return]
 
     def as_array(self) -> Any:
         """A read-only view, or None if the image is of another kind or has been handed out."""

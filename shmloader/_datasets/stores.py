@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shmloader._base import cgroups, native
@@ -29,6 +29,7 @@ class Store:
 
     directory: str | None = None
     is_kept = False  # Whether it outlives its users.
+    variant: tuple[bytes, ...] = ()  # Marks the entries of a changed dataset, which others ignore.
 
     def __init__(self, slot_count: int, max_bytes: int) -> None:
         self.slot_count = slot_count
@@ -58,12 +59,18 @@ class Store:
     def give_evidence(self, position: int, fingerprint: bytes | None) -> None:
         """Entries from elsewhere must have had the same. None agrees with any."""
 
-    def open(self) -> None:
-        """Judges those entries by the evidence."""
+    def give_code_evidence(self, fingerprint: bytes, without_installed: bytes) -> None:
+        """The evidence at position 0. Version 0.3 left installed packages out of it."""
 
-    def variant(self, name_now: Callable[[], str]) -> tuple[bytes, ...]:
-        """Marks what a changed dataset stores for others, by its name after the first change."""
-        return ()
+    def agrees(self, position: int, fingerprint: bytes | None) -> bool:
+        """With the evidence that this process, or one that shares the store, has given."""
+        return True
+
+    def open(self) -> None:
+        """Judges the entries from elsewhere by the evidence."""
+
+    def note_variant(self, dataset: Any) -> None:
+        """Before the first read, looks whether the dataset still is what the store is named for."""
 
     def find(self, slot: int) -> memoryview | None:
         """A read-only view is valid while the store lives. A writable one is the caller's own."""

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from shmloader._base import fields, rng, seeding
+from shmloader._datasets import begin_epoch
 from shmloader._transport import BATCH, EMPTY, END, Job, Start
 
 from . import cures, dataset_state, tables
@@ -34,6 +35,7 @@ class BatchRunner:
 
     def __init__(self, job: Job, start: Start, host: Host) -> None:
         self._job, self._start, self._host = job, start, host
+        begin_epoch()
         self._native = NativeCollate.replacing(job.collate_fn) if job.batched else None
         self._may_gather = not job.is_iterable and tables.describe(job.dataset) is not None
         if self._may_gather and start.concurrency:  # Samples are started before a gather is tried.

@@ -1,5 +1,5 @@
 """`fuse`: torchvision's transforms in native passes, with the same results."""
 
-from .fused import can_fuse, fuse
+from .fused import call_on_stored, can_fuse, fuse, unfused
 
-__all__ = ["can_fuse", "fuse"]
+__all__ = ["call_on_stored", "can_fuse", "fuse", "unfused"]

@@ -11,6 +11,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from . import pillow, tables
+from .fused import StoredImage
 from .tables import Form
 
 Edit = tuple[Any, ...]  # As `native.render_values` takes it.
@@ -41,13 +42,21 @@ def draft_of(value: Any) -> Draft | None:
             return Draft(value, _PIL_FORMS[pillow.CHANNELS[value.mode]], height, width)
     elif type(value) is np.ndarray:
         if value.flags.c_contiguous:
-            return draft_of_pixels(value, np.ndarray)
+            return _draft_of_pixels(value, np.ndarray)
     elif type(value) is torch.Tensor or type(value) is tv_tensors.Image:
         return _draft_of_tensor(value)
     return None
 
 
-def draft_of_pixels(pixels: np.ndarray[Any, Any], kind: type = Image.Image) -> Draft | None:
+def draft_of_stored(image: StoredImage) -> Draft | None:
+    pixels = None if "transparency" in image.info else image.as_array()
+    draft = None if pixels is None else _draft_of_pixels(pixels, Image.Image)
+    if draft is not None:
+        draft.stored = image
+    return draft
+
+
+def _draft_of_pixels(pixels: np.ndarray[Any, Any], kind: type) -> Draft | None:
     shape = pixels.shape
     if pixels.dtype != np.uint8 or len(shape) < 2 or shape[2:] not in ((), (3,)):
         return None
@@ -90,6 +99,7 @@ class Draft:
 
     def __init__(self, source: Any, form: Form, height: int, width: int) -> None:
         self._source = source
+        self.stored: StoredImage | None = None  # The image whose pixels `source` is.
         self.form, self.height, self.width = form, height, width
         self.is_pil = form.kind is Image.Image
         self._edits: list[Edit] = []
@@ -163,15 +173,14 @@ class Draft:
 
     def finish(self) -> Any:
         """What the steps so far would have returned."""
-        source, is_image = self._source, isinstance(self._source, Image.Image)
         if issubclass(self.form.kind, torch.Tensor):
             return self._as_tensor()
-        if not self._edits and (is_image or not self.is_pil):
-            return source
+        if not self._edits:
+            return self.stored.as_image() if self.stored else self._source
         edits = _without_waste(self._edits)
         image = pillow.render(self._memory(), edits, self.form.channels, self.height, self.width)
-        if is_image and self._keeps_info:
-            image.info = source.info.copy()
+        if self._keeps_info:
+            image.info = (self.stored or self._source).info.copy()
         return image
 
     def _load(self) -> None:

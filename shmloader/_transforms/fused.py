@@ -6,9 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shmloader._base import AVAILABLE, torch_private
 
@@ -41,6 +39,28 @@ def can_fuse(transform: object) -> bool:
     return Plan(transform, probing=False).gains
 
 
+def unfused(transform: Any) -> Any:
+    return transform.__wrapped__ if type(transform) is Fused else transform
+
+
+class StoredImage(Protocol):
+    """A PIL image whose pixels lie in a cache."""
+
+    @property
+    def info(self) -> dict[Any, Any]: ...
+
+    def as_array(self) -> Any:
+        """A read-only view of an RGB or L image's pixels, or else None."""
+
+    def as_image(self) -> Any: ...
+
+
+def call_on_stored(transform: Callable[[Any], Any], image: StoredImage) -> Any:
+    """`transform(image.as_image())`. Fused steps read the pixels where they lie."""
+    program = transform._current_program() if type(transform) is Fused else None
+    return program.run_on_stored(image) if program else transform(image.as_image())
+
+
 class Fused:
     """Its public attributes, such as `transforms`, are those of the original."""
 
@@ -58,14 +78,6 @@ class Fused:
         if len(inputs) == 1 and not named and (program := self._current_program()):
             return program.run(inputs[0])
         return self.__wrapped__(*inputs, **named)
-
-    def _from_pixels(self, pixels: np.ndarray[Any, Any]) -> Any:
-        """The result for the RGB or L image with these pixels, which it does not alias.
-
-        NotImplemented, with no random number drawn, if the first step needs the image itself.
-        """
-        program = self._current_program()
-        return program.run_on_pixels(pixels) if program else NotImplemented
 
     def _current_program(self) -> Program | None:
         """None while a mode or a hook would miss the calls that fusing leaves out."""

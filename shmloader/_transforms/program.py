@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import numpy as np
-
 from . import probes, rules, tables
-from .draft import Draft, Unfused, draft_of, draft_of_pixels
+from .draft import Draft, Unfused, draft_of, draft_of_stored
+from .fused import StoredImage
 from .plan import Node, Plan
 
 
@@ -24,18 +23,8 @@ class Program:
             value = stage.run(value)
         return _finished(value)
 
-    def run_on_pixels(self, pixels: np.ndarray[Any, Any]) -> Any:
-        first, *rest = self._stages
-        draft = draft_of_pixels(pixels)
-        if draft is None or not isinstance(first, _Fused):
-            return NotImplemented
-        try:
-            value = first.take(draft)
-        except Unfused:
-            return NotImplemented
-        for stage in rest:
-            value = stage.run(value)
-        return _finished(value)
+    def run_on_stored(self, image: StoredImage) -> Any:
+        return self.run(draft_of_stored(image) or image.as_image())
 
 
 def _finished(value: Any) -> Any:
