@@ -26,6 +26,8 @@ from shmloader._stats import Meter
 from support import accelerator
 from support.datasets import Computed
 
+CACHE = "CachedDataset"
+
 
 @dataclass
 class Job:
@@ -33,6 +35,7 @@ class Job:
     step_s: float
     cause: str  # What the verdict should say.
     options: dict[str, Any] = field(default_factory=dict)
+    random_part: Any = None  # It is applied to each of the dataset's samples.
 
 
 def spin(seconds: float) -> None:
@@ -44,6 +47,15 @@ def spin(seconds: float) -> None:
 def slow_collate(samples: Any) -> Any:
     spin(0.02)
     return default_collate(samples)
+
+
+def decoded_clip(index: int) -> torch.Tensor:
+    spin(0.004)
+    return torch.full((16_000,), float(index))
+
+
+def with_noise(clip: torch.Tensor) -> torch.Tensor:
+    return clip + torch.rand_like(clip)
 
 
 def on_a_slow_disk(index: int) -> int:
@@ -88,6 +100,9 @@ JOBS: dict[str, Callable[[Any], Job]] = {
         "the cores are full",
         two_workers(32),
     ),
+    "clips with random noise": lambda _: Job(
+        Computed(512, decoded_clip), 0.005, "cache the fixed part", two_workers(16), with_noise
+    ),
     "photos, no workers": lambda files: Job(files, 0.04, "cores are free", {"batch_size": 32}),
     "one slow worker": lambda _: Job(
         Computed(1600, on_a_slow_disk), 0.001, "straggler", {"batch_size": 8, "num_workers": 4}
@@ -109,10 +124,12 @@ JOBS: dict[str, Callable[[Any], Job]] = {
 def run(job: Job, setting: str = "") -> tuple[float, str]:
     """The seconds of an epoch after the first, and the verdict on it."""
     dataset, options = job.dataset, job.options
-    if setting.startswith("shmloader.CachedDataset"):
-        dataset = eval(setting, {"shmloader": shmloader, "dataset": dataset})
+    if setting == CACHE:
+        dataset = shmloader.CachedDataset(dataset, 1 << 31, job.random_part)
     else:
         options = options | eval(f"dict({setting})")
+        if job.random_part:
+            dataset = Computed(len(dataset), lambda index: job.random_part(job.dataset[index]))
     loader, times = OURS(dataset, **options), []
     epoch(loader, sleeping(job.step_s))
     while sum(times) < measure.LEAST_WINDOW_S:
@@ -133,10 +150,14 @@ def test_advice(
         before_s, verdict, cause = measure.isolated(trial)
         assert cause in verdict
         if found := re.search(r"Use `(.*?)`\.(?: .*? at most ([\d.]+)x)?", verdict):
-            after_s, *_ = measure.isolated(functools.partial(trial, found[1]))
-            rounds.append((before_s / after_s, float(found[2] or "inf"), found[1]))
+            setting, bound = found[1], float(found[2] or "inf")
+        elif "cache the fixed part" in verdict:
+            setting, bound = CACHE, float("inf")
         else:
             assert verdict.startswith("The loop is the bottleneck")
+            return
+        after_s, *_ = measure.isolated(functools.partial(trial, setting))
+        rounds.append((before_s / after_s, bound, setting))
 
     rounds: list[tuple[float, float, str]] = []
     benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
@@ -146,7 +167,8 @@ def test_advice(
     gain, bound, setting = statistics.median_low(rounds)
     spread = f"{min(rounds)[0]:.2f} to {max(rounds)[0]:.2f}"
     outcome = "met" if 1.1 <= gain <= 1.05 * bound else "MISSED"
-    report.row(header, name, f"`{setting}`", f"{bound:g}", f"{gain:.2f}", spread, outcome)
+    shown = f"{bound:g}" if bound < float("inf") else "none given"
+    report.row(header, name, f"`{setting}`", shown, f"{gain:.2f}", spread, outcome)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

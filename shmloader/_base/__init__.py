@@ -5,7 +5,6 @@ from .arguments import require_callable, require_int
 from .digests import Incomparable, digest
 from .extension import AVAILABLE, HANDOFF, native
 from .patches import MAY_PATCH
-from .trial import in_a_child
 
 __all__ = [
     "AVAILABLE",
@@ -15,7 +14,6 @@ __all__ = [
     "cgroups",
     "digest",
     "fields",
-    "in_a_child",
     "machine",
     "native",
     "object_graph",

@@ -7,7 +7,7 @@ from .numpy_collation import numpy_collate
 from .runner import BatchRunner, runs_no_user_code
 from .samples import Stopped, loads_in_bulk
 from .streams import StreamStart
-from .thread_safety import declared_hazard, try_on_threads
+from .thread_safety import declared_hazard
 
 __all__ = [
     "BatchRunner",
@@ -23,5 +23,4 @@ __all__ = [
     "loads_in_bulk",
     "numpy_collate",
     "runs_no_user_code",
-    "try_on_threads",
 ]

@@ -11,7 +11,6 @@ import io
 import itertools
 import sys
 import threading
-import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -20,11 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmloader._base import MAY_PATCH, Incomparable, digest, in_a_child, object_graph, rng
-from shmloader._datasets import threaded_parts
+from shmloader._base import MAY_PATCH, Incomparable, digest, object_graph, rng
 
 _WATCHED_SAMPLES = 8
-_ENOUGH_S = 0.3
 _MOST_KEYS = 16  # Of a dict that may hold a sample's parameters.
 _MOST_COMPARING_S = 0.01
 _SEEDING = {"seed", "manual_seed", "setstate", "set_state"}
@@ -55,23 +52,6 @@ def declared_hazard(parts: list[Any]) -> str | None:
             if type(value).__name__ != "Compose":  # It has the mark for its steps' sake.
                 return f"MONAI marks its {type(value).__name__} as unsafe on threads"
     return None
-
-
-def try_on_threads(dataset: Any) -> bool:
-    """Whether a few samples, which a forked child loads, show that it is unsafe."""
-    parts = threaded_parts(dataset)
-    return bool(declared_hazard(parts) or in_a_child(_is_unsafe, parts))
-
-
-def _is_unsafe(parts: list[Any]) -> bool:
-    watch, began_at = SampleWatch(parts, is_async=False), time.monotonic()
-    for index, part in zip(range(_WATCHED_SAMPLES), itertools.cycle(parts), strict=False):
-        if watch.hazard or (index > 2 and time.monotonic() - began_at > _ENOUGH_S):
-            break
-        with watch.sample():
-            part[index % len(part)]
-        watch.judge()
-    return watch.hazard is not None
 
 
 class SampleWatch:

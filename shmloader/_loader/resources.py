@@ -30,7 +30,6 @@ class EpochCounter:
 class Resources:
     def __init__(self, loader: Any) -> None:
         self.name = f"{type(loader).__name__} of {type(loader.dataset).__name__}"
-        self.loader = weakref.ref(loader)
         self.pid = os.getpid()
         self.rings = RingStore()
         self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 from dataclasses import replace
 from typing import Any
@@ -20,12 +19,11 @@ __all__ = ["Stats", "setup_of", "snapshot", "stats_of"]
 
 def setup_of(loader: DataLoader[Any], options: Options, workers: int) -> Setup:
     is_iterable = isinstance(loader.dataset, IterableDataset)
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     saves_dataset = all(map(dataset_state.is_stateful, (loader, loader.dataset)))
     context = loader.multiprocessing_context or multiprocessing
     return Setup(
         workers=workers,
-        batch_size=size if isinstance(size, int) else 1,
+        is_batched=loader.batch_sampler is not None,
         prefetch_factor=loader.prefetch_factor or 2,
         fetch_concurrency=options.fetch_concurrency or 0,
         is_ours=isinstance(loader, HasOptions),
@@ -44,17 +42,9 @@ def stats_of(loader: DataLoader[Any]) -> Stats:
 
 
 def snapshot(owned: Resources) -> Stats:
-    """It works after the loader is gone, too."""
-    meter, tuner, loader, length = owned.meter, owned.tuner, owned.loader(), 0
-    if loader is not None and meter.first and not meter.is_complete:
-        with contextlib.suppress(TypeError, NotImplementedError):
-            length = len(loader)
+    """It reads only counters, so it works after the loader is gone too."""
+    meter, tuner = owned.meter, owned.tuner
     if tuner and meter.setup.workers:
         meter.setup = replace(meter.setup, workers=tuner.choice.workers)
-    return take_snapshot(
-        meter,
-        *owned.rings.usage(),
-        length=length,
-        dataset=None if loader is None else loader.dataset,
-        auto_workers=tuner.summary() if tuner else None,
-    )
+    auto_workers = tuner.summary() if tuner else None
+    return take_snapshot(meter, *owned.rings.usage(), auto_workers=auto_workers)

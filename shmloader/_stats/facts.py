@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Setup:
     workers: int = 0
-    batch_size: int = 1
+    is_batched: bool = True  # Whether the sampler gives a batch's indices, or a single index.
     prefetch_factor: int = 2
     fetch_concurrency: int = 0
     is_ours: bool = True  # Otherwise `install()` serves it, and it gets our options from that.
@@ -44,6 +44,7 @@ class Facts:
 
     setup: Setup
     batches: int  # In a whole epoch, as far as that is known.
+    is_length_known: bool = True  # Otherwise the start cannot be weighed, and `start_s` is 0.
     start_s: float = 0.0  # From `iter()` to the first batch, in the epochs to come.
 
     # In the loop's process.
@@ -67,7 +68,9 @@ class Facts:
     cores: float = 1.0
     local_ranks: int = 1
     batch_bytes: float = 0.0
+    integer_indices: int = 0  # How many a batch has. A cache stores no sample of another index.
     spare_bytes: float = 0.0
+    has_torchvision: bool = False  # Whether the program has imported it.
     cache: CacheStats | None = None
 
     @property

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import sys
+
+import numpy as np
 
 from shmloader._base import machine
 from shmloader._transport import Clocks
 
-from .facts import Facts
+from .facts import CacheStats, Facts
 from .meter import Meter
 from .trace import BatchTimes
 
 
-def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -> Facts:
-    """Fills in the times of `facts`. The meter has counted two batches at least."""
+def measured_facts(meter: Meter, recent: tuple[BatchTimes, ...], cache: CacheStats | None) -> Facts:
     count = sum(meter.batches)
+    if count < 2:
+        return Facts(meter.setup, count)
+    # `len(loader)` would call the user's sampler or dataset, so earlier epochs give the length.
+    length = count if meter.is_complete else meter.longest_before
+    is_length_known = length >= count
     period_s, wait_s = (meter.last_at - meter.first_at) / (count - 1), meter.wait_s / (count - 1)
     starved_s = (meter.starved_s - meter.before_first[0]) / (count - 1)
     device_s = (meter.device_s - meter.before_first[1]) / (count - 1)
@@ -28,17 +34,19 @@ def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -
     work_s = made.fetch_s + made.collate_s + made.handoff_s
     assert meter.first is not None
     first_work_s = BatchTimes._make(meter.first).work_s
-    if not facts.setup.workers:
+    if not meter.setup.workers:
         shares = [part / (meter.sampled[0] or 1) for part in meter.sampled]
         made = made._replace(cpu_s=shares[1] * work_s, blocked_s=shares[2] * work_s)
         starved_s = (work_s * count - first_work_s) / (count - 1)
         loop_cpu_s = max(loop_cpu_s - made.cpu_s, 0.0)
-    elif facts.setup.fetch_concurrency:  # The clocks are of the thread that waits for the others.
+    elif meter.setup.fetch_concurrency:  # The clocks are of the thread that waits for the others.
         made = made._replace(blocked_s=max(work_s - made.cpu_s, 0.0))
     starved_s = min(starved_s, wait_s)
-    return replace(
-        facts,
-        start_s=_start_s(meter, first_work_s),
+    return Facts(
+        meter.setup,
+        batches=max(length, count),
+        is_length_known=is_length_known,
+        start_s=_start_s(meter, first_work_s) if is_length_known else 0.0,
         step_s=period_s - wait_s,
         starved_s=starved_s,
         device_s=device_s,
@@ -56,8 +64,21 @@ def measured_facts(facts: Facts, meter: Meter, recent: tuple[BatchTimes, ...]) -
         cores=machine.cores(),
         local_ranks=machine.local_ranks(),
         batch_bytes=meter.nbytes / count,
+        integer_indices=_integer_indices(meter),
         spare_bytes=machine.spare_memory(),
+        has_torchvision="torchvision" in sys.modules,
+        cache=cache,
     )
+
+
+def _integer_indices(meter: Meter) -> int:
+    """Counts them in the slowest batches, which are the only ones whose indices are kept."""
+    most = 0
+    for *_, indices in meter.slowest:
+        batch = indices if meter.setup.is_batched else [indices]
+        if type(batch) in (list, tuple, np.ndarray):
+            most = max(most, sum(issubclass(type(index), (int, np.integer)) for index in batch))
+    return most
 
 
 def _start_s(meter: Meter, first_work_s: float) -> float:

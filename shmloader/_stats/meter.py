@@ -57,9 +57,9 @@ class Meter:
         self.setup = Setup()
         self.is_complete = False
         self.complete_before = 0  # How many earlier epochs ran to their end.
+        self.longest_before = 0  # The most batches that an earlier epoch delivered.
         self.batches_begun_early = 0
         self.no_head_start: str | None = None
-        self.trials: dict[str, Any] = {}  # What the verdict has found out, in any epoch.
         self.restarts = 0
         self.batches = [0] * lanes
         self._times: list[Clocks] = [Clocks()] * lanes
@@ -102,8 +102,9 @@ class Meter:
     def following(self, epoch: int, lanes: int, setup: Setup) -> Meter:
         """The next epoch's. It starts with this one's memory readings and recent batches."""
         meter = Meter(epoch, lanes)
-        meter.setup, meter.recent, meter.trials = setup, self.recent, self.trials
+        meter.setup, meter.recent = setup, self.recent
         meter.complete_before = self.complete_before + self.is_complete
+        meter.longest_before = max(self.longest_before, sum(self.batches))
         if setup.workers and lanes == len(self.pids):
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
         return meter

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +15,6 @@ from .facts import CacheStats, Facts
 from .measurement import measured_facts
 from .meter import BadSample, Meter
 from .trace import BatchTimes, chrome_trace
-from .trials import Trials
 from .verdict import verdict
 
 
@@ -70,18 +69,12 @@ class Stats:
 
     # Each snapshot has its own. They are no fields, so that `asdict` and `repr` leave them out.
     _facts: ClassVar[Facts]
-    _trials: ClassVar[Trials]
     _recent: ClassVar[tuple[BatchTimes, ...]]
 
     @functools.cached_property
     def verdict(self) -> str:
-        """Where the time went, the setting to change, and the most that it could gain."""
-        text = verdict(self._facts, self._trials)
-        del vars(self)["_trials"]  # It holds the dataset.
-        return text
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"verdict": self.verdict, **vars(self)}
+        """Where the time went, and what to change."""
+        return verdict(self._facts)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the last 1,000 batches as Chrome trace JSON, which Perfetto opens."""
@@ -127,18 +120,8 @@ class Stats:
 
 
 def take_snapshot(
-    meter: Meter,
-    ring_bytes: int,
-    held_bytes: int,
-    *,
-    length: int,
-    dataset: Any,
-    auto_workers: str | None,
+    meter: Meter, ring_bytes: int, held_bytes: int, *, auto_workers: str | None
 ) -> Stats:
-    """`length` is the number of batches that an unfinished epoch will have, or 0.
-
-    `dataset` is None once its loader is gone.
-    """
     if refresh := meter.refresh and meter.refresh():
         refresh()
     lanes = zip(meter.pids, meter.batches, meter.times, meter.private_bytes, strict=True)
@@ -167,8 +150,5 @@ def take_snapshot(
         no_head_start=meter.no_head_start,
     )
     recent = tuple(map(BatchTimes._make, meter.recent.copy()))
-    facts = Facts(meter.setup, stats.batches, cache=stats.cache)
-    if stats.batches > 1:
-        facts = measured_facts(replace(facts, batches=max(stats.batches, length)), meter, recent)
-    vars(stats).update(_facts=facts, _trials=Trials(dataset, meter.trials), _recent=recent)
+    vars(stats).update(_facts=measured_facts(meter, recent, stats.cache), _recent=recent)
     return stats

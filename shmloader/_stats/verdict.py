@@ -1,6 +1,6 @@
-"""Says where an epoch's time went, which setting to change, and the most that this could gain.
+"""Says where an epoch's time went and what to change, from its counters alone.
 
-Every figure is measured, or is a ratio of measured ones. The constants are only thresholds.
+Every figure is measured or is a ratio of measured ones, apart from the cost of a cache hit.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ import math
 import statistics
 from typing import NamedTuple
 
-from shmloader._base import fields
+from shmloader._base import AVAILABLE, fields
 
 from .facts import Facts
-from .trials import Trials
 
 # A loop that waits for less than this share of its time has nothing to gain from the loader.
 _NEGLIGIBLE = 0.1
@@ -23,6 +22,12 @@ _OUTLIER_RATIO = 4
 _FULL_CORES = 0.7
 _CHEAP_S = 0.0005  # For a batch. Beyond it, a slow sampler or hand-off is the better explanation.
 _MOST_GROWTH = 32  # Of fetch_concurrency in one step, since storage has limits that nothing shows.
+_LOOSEST_BOUND = 3  # Of a gain. A larger one is seldom reached, and would read as a forecast.
+# A cache hit costs a fixed time and a copy of the sample. docs/cache.md has the measurements.
+_HIT_S = 25e-6
+_HIT_BYTES_PER_S = 3e9
+_LEAST_LOAD_IN_HITS = 5  # For a cache to be worth its memory and its slower first epoch.
+_KEPT_COPY = "Persistent workers keep their copy of the dataset, and miss later changes to it."
 _OUR_OPTIONS = ("fetch_concurrency", "prefetch_next_epoch")
 
 
@@ -33,15 +38,15 @@ class Advice(NamedTuple):
     remark: str = ""
 
 
-def verdict(facts: Facts, trials: Trials) -> str:
+def verdict(facts: Facts) -> str:
     if facts.batches < 2 or facts.period_s <= 0:
         return "Too few batches to judge. Iterate the loader first."
-    advice = _advice(facts, trials)
+    advice = _advice(facts)
     sentences = [advice.cause, _shares(facts), _setting(advice, facts), advice.remark]
     return " ".join(filter(None, [*sentences, _directory(facts)]))
 
 
-def _advice(facts: Facts, trials: Trials) -> Advice:
+def _advice(facts: Facts) -> Advice:
     """For the first cause that applies."""
     if facts.epoch_wait_s <= _NEGLIGIBLE * facts.epoch_s:
         return Advice("The loop is the bottleneck. The loader keeps up, so speed up the step.")
@@ -54,8 +59,8 @@ def _advice(facts: Facts, trials: Trials) -> Advice:
         or _slow_samples(facts)
         or _idle_workers(facts)
         or _handoff(facts)
-        or _storage(facts, trials)
-        or _computing(facts, trials)
+        or _storage(facts)
+        or _computing(facts)
     )
 
 
@@ -70,7 +75,8 @@ def _shares(facts: Facts) -> str:
     }
     shares = {name: seconds / facts.epoch_s for name, seconds in parts.items()}
     listed = [f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.01]
-    return f"Of an epoch's time: {', '.join(listed)}."
+    whole = "an epoch's time" if facts.is_length_known else "the time since the first batch"
+    return f"Of {whole}: {', '.join(listed)}."
 
 
 def _setting(advice: Advice, facts: Facts) -> str:
@@ -83,7 +89,7 @@ def _setting(advice: Advice, facts: Facts) -> str:
             f"`shmloader.install({advice.setting})`"
         )
     rest = 1 - advice.at_stake_s / facts.epoch_s
-    if rest < 0.02:  # Such a bound would say nothing.
+    if rest < 1 / _LOOSEST_BOUND:
         return f"{text}."
     return f"{text}. With the same step, that gains at most {math.ceil(10 / rest) / 10:.1f}x."
 
@@ -123,7 +129,7 @@ def _start_of_epoch(facts: Facts) -> Advice | None:
         return None
     boot_s = max(start_s - facts.first_work_s, 0.0)
     if boot_s > start_s / 2 and not setup.persists:
-        remark = "They then keep their copy of the dataset, and miss later changes to it."
+        remark = _KEPT_COPY
         if setup.start_method != "fork":
             remark += (
                 f" Under {setup.start_method} each new worker imports your script, which "
@@ -132,13 +138,19 @@ def _start_of_epoch(facts: Facts) -> Advice | None:
         cause = f"Workers start slowly: {boot_s:.2f} s in every epoch."
         return Advice(cause, "persistent_workers=True", boot_s, remark)
     cause = f"The loop pauses between epochs, for {start_s:.2f} s until the first batch is made."
-    if setup.prefetches_next_epoch:
+    if setup.prefetches_next_epoch and setup.persists:
         return Advice(cause, remark="stats().no_head_start says why nothing was ready.")
     # Workers that are busy for the whole epoch have no time to begin the next one.
     idle_s = facts.epoch_s - facts.work_s * facts.batches / setup.workers
     if not setup.may_load_ahead or idle_s < start_s / 2:
         return None
-    return Advice(cause, "prefetch_next_epoch=True", start_s)
+    setting = "prefetch_next_epoch=True"
+    if setup.persists:
+        return Advice(cause, setting, start_s)
+    if setup.is_ours:
+        return Advice(cause, f"persistent_workers=True, {setting}", start_s, _KEPT_COPY)
+    remark = f"The loader must also be built with persistent_workers=True. {_KEPT_COPY}"
+    return Advice(cause, setting, start_s, remark)
 
 
 def _device(facts: Facts) -> Advice | None:
@@ -204,8 +216,7 @@ def _idle_workers(facts: Facts) -> Advice | None:
         return None
     return Advice(
         "The workers are mostly idle, yet batches come late.",
-        remark="Other threads or programs may be taking the cores. stats().save_trace(path) shows "
-        "where each batch waits.",
+        remark="stats().save_trace(path) shows where each batch waits.",
     )
 
 
@@ -214,11 +225,12 @@ def _handoff(facts: Facts) -> Advice | None:
         return None
     return Advice(
         f"The hand-off is the bottleneck: {facts.handoff_s / facts.work_s:.0%} of a worker's time.",
-        remark="Return a few large tensors or arrays instead of many Python objects.",
+        remark="That is the time to pickle a batch and write it to shared memory. A few large "
+        "tensors or arrays are the quickest to send.",
     )
 
 
-def _storage(facts: Facts, trials: Trials) -> Advice | None:
+def _storage(facts: Facts) -> Advice | None:
     setup = facts.setup
     if facts.blocked_s < facts.work_s / 2 or facts.fetch_s < facts.collate_s:
         return None
@@ -226,54 +238,63 @@ def _storage(facts: Facts, trials: Trials) -> Advice | None:
         f"__getitem__ is the bottleneck: for {facts.blocked_s / facts.work_s:.0%} of its time it "
         "waits for storage, the network or a lock."
     )
-    if not setup.may_load_ahead or (not setup.fetch_concurrency and trials.is_unsafe_on_threads()):
+    if not setup.may_load_ahead:
         return _more_workers(facts, cause) or Advice(cause)
     # As many at once as would hide the wait behind the step, or behind the samples' computing.
     pace_s = max(facts.busy_s * max(setup.workers, 1), facts.cpu_s)
     growth = min(max(facts.blocked_s / pace_s, 2), _MOST_GROWTH)
     count = (setup.fetch_concurrency or 1) * 2 ** math.ceil(math.log2(growth))
-    remark = "That takes a thread-safe __getitem__, and storage that can serve so many at once."
+    remark = (
+        "That takes storage that can serve so many at once, and a thread-safe __getitem__ that "
+        "seeds no shared generator. With any other __getitem__, use more workers."
+    )
     return Advice(cause, f"fetch_concurrency={count}", facts.epoch_wait_s, remark)
 
 
-def _computing(facts: Facts, trials: Trials) -> Advice:
+def _computing(facts: Facts) -> Advice:
     if facts.collate_s > facts.fetch_s:
         part, seconds = "Collate", facts.collate_s
-        cure = "Copy less in collate_fn: smaller dtypes, and one stack for each field."
+        cure = "Profile it on one batch's samples to see why."
     else:
         part, seconds = "__getitem__", facts.fetch_s
-        cure = "Do less for each sample, or store the samples so that they load faster."
-    cause = f"{part} is the bottleneck, with {seconds / facts.work_s:.0%} of a batch's work"
-    is_dataset, fusing = part == "__getitem__", ""
-    if is_dataset and (path := trials.transform_to_fuse()):
-        cure = fusing = (
-            f"For the same samples faster, put `shmloader.fuse(...)` around `{path}` where you "
-            "build the dataset."
+        cure = (
+            f"{_cache(facts)} {_fuse(facts)}".strip() or "Profile it on a few samples to see why."
         )
+    cause = f"{part} is the bottleneck, with {seconds / facts.work_s:.0%} of a batch's work"
     if advice := _more_workers(facts, f"{cause}, and cores are free."):
-        return advice._replace(remark=f"{advice.remark} {fusing}".strip())
+        return advice._replace(remark=f"{advice.remark} {cure}".strip())
     cause += ", and the cores are full." if _are_cores_full(facts) else "."
-    if is_dataset and facts.cache and facts.cache.misses and not facts.cache.is_full:
-        cure = f"The cache is still filling, so look again after an epoch. {fusing}".strip()
-    elif is_dataset and not (facts.cache or facts.setup.is_iterable):
-        return _cache(facts, trials, cause, fusing) or Advice(cause, remark=cure)
     return Advice(cause, remark=cure)
 
 
-def _cache(facts: Facts, trials: Trials, cause: str, fusing: str) -> Advice | None:
-    if (size := trials.cache_bytes()) is None:
-        return None
-    setting = f"shmloader.CachedDataset(dataset, max_bytes={math.ceil(size / 2**20)} << 20)"
-    if size > facts.spare_bytes / 2:
-        remark = (
-            f"The samples need {fields.size(size)}, more than this process has to spare. A "
-            "CachedDataset with a `directory` keeps one copy for all ranks, on a disk if need be."
-        )
-        return Advice(cause, remark=f"{remark} {fusing}".strip())
-    remark = "It helps from the second epoch on."
-    if facts.local_ranks > 1:
-        remark += " With a `directory`, all ranks share one copy."
-    return Advice(cause, setting, facts.epoch_wait_s, f"{remark} {fusing}".strip())
+def _cache(facts: Facts) -> str:
+    if cache := facts.cache:
+        if cache.misses > cache.hits / 10 and not cache.is_full:
+            return f"{cache.misses} reads missed the cache, so look again once it has filled."
+        return ""
+    if not (AVAILABLE and facts.integer_indices):
+        return ""
+    # Time in the queue for a core is no cost of the load.
+    unqueued = min((facts.cpu_s + facts.blocked_s) / facts.work_s, 1.0)
+    load_s = facts.fetch_s * unqueued / facts.integer_indices
+    hit_s = _HIT_S + facts.batch_bytes / facts.integer_indices / _HIT_BYTES_PER_S
+    if load_s < _LEAST_LOAD_IN_HITS * hit_s:
+        return ""
+    return (
+        f"A sample takes {load_s * 1000:.2f} ms to load, several times the cost of a cache hit. "
+        "For the epochs after the first, cache the fixed part of that work with "
+        "`shmloader.CachedDataset(dataset, max_bytes, transform=...)`, and do any random part in "
+        "`transform`."
+    )
+
+
+def _fuse(facts: Facts) -> str:
+    if not (AVAILABLE and facts.has_torchvision):
+        return ""
+    return (
+        "If the dataset has torchvision transforms that are not fused yet, put "
+        "`shmloader.fuse(...)` around them."
+    )
 
 
 def _are_cores_full(facts: Facts) -> bool:

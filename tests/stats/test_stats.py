@@ -1,8 +1,12 @@
 import dataclasses
+import gc
 import itertools
 import json
+import os
 import pickle
+import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -81,11 +85,54 @@ def test_computing_is_told_from_waiting(spend, clock, workers):
     assert getattr(facts, clock) > max(0.02, (facts.cpu_s + facts.blocked_s) / 2)
 
 
-def test_an_unfinished_epoch_is_judged_at_its_whole_length():
+@pytest.mark.parametrize("ended", [True, False], ids=["ran to its end", "was left"])
+def test_an_unfinished_epoch_is_judged_at_the_length_of_an_earlier_one(ended):
     loader = DataLoader(range(500), num_workers=1)
+    list(itertools.islice(loader, None if ended else 500))
     batches = iter(loader)
     next(batches), next(batches)
     assert loader.stats()._facts.batches == 500
+    assert "Of an epoch's time" in loader.stats().verdict
+
+
+class Order:
+    def __len__(self):
+        return 64
+
+    def __iter__(self):
+        return iter(range(64))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("taken", [6, None], ids=["within an epoch", "after it"])
+@pytest.mark.parametrize("spend", [spin, time.sleep])
+def test_reading_the_statistics_runs_no_user_code_and_forks_nothing(spend, taken, workers):
+    def note(frame, event, function):
+        if event == "call" and frame.f_globals["__name__"] in (__name__, Computed.__module__):
+            calls.append(frame.f_code.co_name)
+        elif event == "c_call" and function is os.fork:
+            calls.append("fork")
+
+    dataset, calls = Computed(64, lambda index: spend(0.005) or index), []
+    batches = iter(loader := DataLoader(dataset, 4, sampler=Order(), num_workers=workers))
+    list(itertools.islice(batches, taken))
+    sys.setprofile(note)
+    try:
+        text = str(pickle.loads(pickle.dumps(loader.stats()))) + repr(loader.stats())
+    finally:
+        sys.setprofile(None)
+    assert calls == []
+    assert "__getitem__ is the bottleneck" in text
+
+
+def test_a_snapshot_does_not_keep_the_dataset():
+    loader = DataLoader(Computed(8, filled))
+    list(loader)
+    stats, dataset = loader.stats(), weakref.ref(loader.dataset)
+    del loader
+    gc.collect()
+    assert dataset() is None
+    assert "Of an epoch's time" in stats.verdict
 
 
 def test_a_snapshot_is_plain_data_and_keeps_its_verdict():

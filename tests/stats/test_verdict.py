@@ -5,6 +5,7 @@ import random
 import re
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate, get_worker_info
@@ -73,6 +74,13 @@ JOBS = {
         "The loop pauses between epochs",
         "prefetch_next_epoch=True",
     ),
+    "pause, with new workers": (
+        Computed(40, waits),
+        {"num_workers": 4, "batch_size": 10},
+        0.05,
+        "The loop pauses between epochs",
+        "persistent_workers=True, prefetch_next_epoch=True",
+    ),
     "storage": (Computed(30, waits), {}, 0.004, "waits for storage", "fetch_concurrency="),
     "storage, in a short epoch": (
         Computed(80, waits),
@@ -132,14 +140,34 @@ def test_the_shares_add_up_and_the_bound_follows_from_the_loops_own():
     assert float(re.search(r"at most ([\d.]+)x", verdict)[1]) == pytest.approx(1 / own, abs=0.2)
 
 
-@pytest.mark.patches
-@pytest.mark.parametrize(
-    "dataset", [Computed(30, reseeds), Sharded(30, waits)], ids=["seeds", "stream"]
-)
-def test_threads_are_never_advised_where_they_would_be_refused(dataset):
-    verdict = verdict_of(DataLoader(dataset), 0.004)
+def test_a_loose_bound_is_left_out():
+    verdict = verdict_of(DataLoader(Computed(20, waits)), step_s=0.001)
+    assert setting_in(verdict).startswith("fetch_concurrency=")
+    assert "at most" not in verdict
+
+
+def test_the_start_is_not_blamed_before_the_length_of_an_epoch_is_known():
+    options = {"num_workers": 1, "worker_init_fn": lambda _: time.sleep(0.5)}
+    loader = DataLoader(range(100_000), **options)
+    for _ in itertools.islice(loader, 5):
+        time.sleep(0.05)
+    verdict = loader.stats().verdict
+    assert "The loop is the bottleneck" in verdict
+    assert "Of the time since the first batch" in verdict
+
+
+def test_threads_are_never_advised_for_an_iterable_dataset():
+    verdict = verdict_of(DataLoader(Sharded(30, waits)), 0.004)
     assert "waits for storage" in verdict
     assert "fetch_concurrency" not in verdict
+
+
+@pytest.mark.patches
+def test_advice_of_threads_names_the_condition_on_which_they_are_refused():
+    verdict = verdict_of(DataLoader(dataset := Computed(30, reseeds)), 0.004)
+    assert "seeds no shared generator" in verdict
+    with pytest.raises(ValueError, match="a generator that all threads share"):
+        list(DataLoader(dataset, **eval(f"dict({setting_in(verdict)})")))
 
 
 @pytest.fixture
@@ -147,22 +175,67 @@ def one_core(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 1)
 
 
-def test_the_cache_that_it_prints_holds_the_whole_dataset(one_core):
-    dataset = Computed(64, computes)
-    cached = eval(setting_in(verdict_of(DataLoader(dataset, 8))))
-    verdict_of(loader := DataLoader(cached, 8), epochs=2)
-    assert loader.stats().cache.hit_rate == 1
+def augment(sample):
+    return sample + torch.rand(1)
 
 
-def test_no_cache_is_advised_for_a_random_dataset(one_core):
-    verdict = verdict_of(DataLoader(Computed(64, lambda i: computes(i) + torch.rand(1)), 8))
-    assert "cores are full" in verdict
-    assert "CachedDataset" not in verdict
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "load", [computes, lambda i: augment(computes(i))], ids=["fixed", "random"]
+)
+def test_a_costly_load_is_told_to_cache_the_fixed_part(load, workers):
+    verdict = verdict_of(DataLoader(Computed(128, load), 8, num_workers=workers))
+    assert "cache the fixed part" in verdict
+    assert 3 < float(re.search(r"takes ([\d.]+) ms to load", verdict)[1]) < 8
 
 
-def test_a_slow_collate_is_named(one_core):
+def test_a_cache_is_not_advised_again_and_its_misses_are_named_while_it_fills():
+    cached = CachedDataset(Computed(64, computes), 1 << 30, lambda sample: spin(0.002) or sample)
+    loader = DataLoader(cached, 8)
+    filling, filled_up = verdict_of(loader), verdict_of(loader)
+    assert "64 reads missed the cache" in filling
+    assert "__getitem__ is the bottleneck" in filled_up
+    assert "cache" not in filled_up
+    assert "cache the fixed part" not in filling
+
+
+@pytest.mark.parametrize("own_batches", [False, True], ids=["batch_size", "batch_sampler"])
+@pytest.mark.parametrize(("rows", "row_bytes"), [(16_384, 256), (1024, 32 << 10), (64, 1 << 20)])
+def test_no_cache_is_advised_for_a_memmap(rows, row_bytes, own_batches, tmp_path):
+    np.ones((rows, row_bytes), np.uint8).tofile(tmp_path / "rows")
+    data = np.memmap(tmp_path / "rows", np.uint8, "r", shape=(rows, row_bytes))
+    options = {"batch_size": rows // 16}
+    if own_batches:
+        options = {"batch_sampler": np.arange(rows).reshape(16, -1).tolist()}
+    dataset = Computed(rows, lambda index: np.array(data[index]))
+    verdict = verdict_of(DataLoader(dataset, collate_fn=lambda samples: samples, **options))
+    assert "__getitem__ is the bottleneck" in verdict
+    assert "cache" not in verdict.lower()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Sharded(32, computes), {}),
+        (Computed(32, lambda key: computes(len(key))), {"sampler": ["a key"] * 32}),
+        (
+            Computed(32, lambda key: computes(len(key))),
+            {"sampler": [[0, 1]] * 32, "batch_size": None},
+        ),
+    ],
+    ids=["iterable", "strings", "lists"],
+)
+def test_no_cache_is_advised_where_it_would_store_nothing(dataset, options):
+    verdict = verdict_of(DataLoader(dataset, **options))
+    assert "__getitem__ is the bottleneck" in verdict
+    assert "cache" not in verdict.lower()
+
+
+def test_a_slow_collate_is_named_and_no_reason_is_guessed(one_core):
     loader = DataLoader(range(20), collate_fn=lambda rows: spin(0.01) or default_collate(rows))
-    assert "Collate is the bottleneck" in verdict_of(loader)
+    verdict = verdict_of(loader)
+    assert re.search("Collate is the bottleneck.*cores are full", verdict)
+    assert not re.search("copy|cache|fuse", verdict.lower())
 
 
 def test_directory_is_named_for_a_full_cache_and_for_several_ranks(monkeypatch, tmp_path):
@@ -186,7 +259,19 @@ def test_a_loader_that_a_library_builds_is_told_how_to_get_the_option():
     assert setting_in(verdict).startswith("python -m shmloader run --set fetch_concurrency=")
 
 
-def test_its_trials_leave_the_programs_files_alone(tmp_path):
+@pytest.mark.patches
+def test_a_librarys_loader_is_told_that_the_head_start_needs_persistent_workers():
+    shmloader.install()
+    try:
+        loader = torch.utils.data.DataLoader(Computed(40, waits), 10, num_workers=4)
+        verdict = verdict_of(loader, 0.05)
+    finally:
+        shmloader.uninstall()
+    assert setting_in(verdict) == "python -m shmloader run --set prefetch_next_epoch=True"
+    assert "persistent_workers=True" in verdict
+
+
+def test_reading_it_leaves_the_programs_files_alone(tmp_path):
     def load(index):
         log.write(f"{index} "), log.flush() if index == 2 else None
         return waits(source.read(5000)[0])
