@@ -1,5 +1,5 @@
 """`fuse`: torchvision's transforms in native passes, with the same results."""
 
-from .fused import call_on_stored, can_fuse, fuse, unfused
+from .fused import call_on_stored, fuse, unfused
 
-__all__ = ["call_on_stored", "can_fuse", "fuse", "unfused"]
+__all__ = ["call_on_stored", "fuse", "unfused"]

@@ -30,15 +30,6 @@ def fuse(transform: Callable[..., Any]) -> Fused:
     return fused
 
 
-def can_fuse(transform: object) -> bool:
-    """Whether `fuse` would make it faster. This calls nothing of the user's."""
-    if not (AVAILABLE and _has_torchvision()):
-        return False
-    from .plan import Plan
-
-    return Plan(transform, probing=False).gains
-
-
 def unfused(transform: Any) -> Any:
     return transform.__wrapped__ if type(transform) is Fused else transform
 

@@ -60,9 +60,8 @@ class _Watch:
 
 
 class Plan:
-    def __init__(self, transform: Any, probing: bool = True) -> None:
+    def __init__(self, transform: Any) -> None:
         self.transform = transform
-        self._probing = probing
         self._watch = _Watch()
         self._with_arrays: list[Node] = []  # Their contents can change in place.
         self.nodes = self._parse(transform)
@@ -70,7 +69,6 @@ class Plan:
         steps = [node for _, node in self._walk() if node.inner is None]
         _follow_the_input(steps)
         _drop_runs_without_gain(steps)
-        self.gains = any(not node.reason for node in steps)
 
     def is_current(self) -> bool:
         if not self._watch.is_unchanged():
@@ -124,7 +122,7 @@ class Plan:
         if type(container).__name__ != "RandomApply":
             return nodes
         chance = settings.chance(container)
-        if self._probing and not probes.applies_alike(container.__class__):
+        if not probes.applies_alike(container.__class__):
             raise Unfused("the installed torchvision draws differently")
         return [Node(container, settings=chance, inner=nodes)]
 
@@ -132,7 +130,7 @@ class Plan:
         node = Node(step, rule, settings=rule.read(step))
         if isinstance(rule, rules.Edit):
             node.takes_tensors = rule.takes_tensors(step)
-            node.takes_images = not self._probing or probes.is_exact(rule, False)
+            node.takes_images = probes.is_exact(rule, False)
         elif any(type(value) in (np.ndarray, torch.Tensor) for value in vars(step).values()):
             self._with_arrays.append(node)
         return node

@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 import shmloader
 from shmloader import fuse
 from shmloader._base import native
-from shmloader._transforms import can_fuse, pillow, probes
+from shmloader._transforms import pillow, probes
 from support.compare import assert_same, random_streams, seed_everything
 from support.docs import PAGES, ROOT, needs_torchvision, run_page
 from support.images import assert_same_outcome, counting_passes, noise
@@ -391,14 +391,6 @@ def test_from_pixels_declines_before_it_draws(api):
         before = random_streams()
         assert fuse(api.Compose([first, training(api)]))._from_pixels(PIXELS) is NotImplemented
         assert random_streams() == before
-
-
-def test_can_fuse(api):
-    assert can_fuse(training(api))
-    assert can_fuse(api.Resize(8))
-    no_gain = api.Compose([api.RandomCrop(8), api.RandAugment(), api.Normalize(MEAN, STD)])
-    for other in (fuse(training(api)), no_gain, None, pytest.fail):
-        assert not can_fuse(other)
 
 
 @pytest.mark.parametrize("page", list(filter(needs_torchvision, PAGES)), ids=lambda page: page.name)
