@@ -82,7 +82,7 @@ class FileStore(Store):
         is_kept: bool,
         attributes: bytes | None = None,
     ) -> None:
-        """`attributes` is `identity.of_attributes` of the dataset, unless its changes do not count."""
+        """`attributes` is the dataset's `identity.of_attributes`, or None if it is frozen."""
         super().__init__(_EVIDENCE + _EVIDENCE_COUNT, 256 * _PAGE)
         self.slot_count, self._max_bytes = slot_count, max_bytes
         self.directory, self.is_kept, self._attributes = directory, is_kept, attributes
@@ -173,7 +173,7 @@ class FileStore(Store):
     def _with_new_code_evidence(self, header: _Header, code: bytes, has_lock: bool) -> _Header:
         """Upgrades the header of a file that version 0.3 has filled."""
         stored, samples = header.evidence[:_EVIDENCE_BYTES], header.evidence[_EVIDENCE_BYTES:]
-        if stored != code and stored == self._shared.find(_OLD_CODE):
+        if stored != code and stored == bytes(self._shared.find(_OLD_CODE) or b""):
             header = header._replace(evidence=code + samples)
             if has_lock:
                 with self._stopping_at_errors():

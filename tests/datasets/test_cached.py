@@ -17,8 +17,8 @@ from torch.utils.data import ConcatDataset, Subset
 
 from shmloader import CachedDataset, DataLoader, WorkerDiedError
 from shmloader._base import digest
-from shmloader._datasets import begin_read, begin_reads, estimate_cache_bytes
-from support.compare import assert_same, random_streams
+from shmloader._datasets import begin_read, begin_reads
+from support.compare import assert_same
 from support.datasets import LARGE, Computed, Later, Sharded, filled, identity, is_filled
 from support.processes import baseline, descriptors, shared_file_bytes
 
@@ -46,10 +46,11 @@ def test_one_copy_serves_every_worker_epoch_and_loader(any_workers, transport):
     ours = DataLoader(cached, 2, **any_workers)
     assert is_right(ours)
     first, loads = ours.stats().cache, source.loads.tolist()
-    assert set(loads) == {1, 2} and loads.count(2) <= 6  # Each process tries three twice.
+    assert set(loads) == {1, 2} and loads.count(2) <= 6  # Each process checks three misses.
     assert is_right(torch.utils.data.DataLoader(cached, 2, **any_workers))
     assert is_right(again := DataLoader(ConcatDataset([Subset(cached, range(12))]), 2))
-    assert source.loads.tolist() == loads
+    checked_hits = source.loads.sum() - sum(loads)
+    assert 2 <= checked_hits <= 12  # From one to four for each epoch of each process.
     assert (first.hit_rate, first.misses, first.samples, ours.stats().cache) == (0, 12, 12, first)
     assert 12 * SAMPLE_BYTES < first.bytes < 1.01 * 12 * SAMPLE_BYTES
     assert "100% of 12 reads were hits" in str(again.stats())
@@ -62,7 +63,7 @@ def test_when_full_it_keeps_what_it_has_and_commits_no_more(transport):
     assert shared_file_bytes() - before <= 8192
     for _ in range(3):
         assert is_right(loader := DataLoader(cached, 2))
-    assert source.loads.tolist() == [2] * 3 + [1] * 7 + [3] * 30
+    assert source.loads.tolist()[4:] == [1] * 6 + [3] * 30  # The first are checked.
     assert loader.stats().cache.hit_rate == 0.25
     assert "is full" in str(loader.stats())
     assert shared_file_bytes() - before <= 11 * SAMPLE_BYTES + 8192
@@ -195,14 +196,14 @@ def test_classes_that_spawned_workers_got_by_value():
     class Row:
         pass
 
-    cached = CachedDataset(source := Counted(2, lambda _: Row()), 1 << 20)
+    cached = CachedDataset(Computed(2, lambda _: Row()), 1 << 20)
     options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
     for order in ([0, 1], [1, 0]):
         assert [type(row) for row in DataLoader(cached, None, sampler=order, **options)] == [
             Row
         ] * 2
     assert type(cached[0]) is Row
-    assert source.loads.tolist() == [2, 2]  # A first miss is loaded twice.
+    assert is_hit(cached, 1)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -322,6 +323,29 @@ def test_public_attributes_read_through():
         assert not hasattr(cached, name)
 
 
+def test_attributes_write_through_as_they_read_through():
+    dataset = Computed(4, float)
+    dataset.classes, dataset._private, dataset.transform = ["cat"], 1, "the dataset's"
+    plain, transforming = CachedDataset(dataset, 1e6), CachedDataset(dataset, 1e6, str)
+    assert (plain.transform, transforming.transform) == ("the dataset's", str)
+    plain.classes, plain._private, plain.note, plain.transform = ["dog"], 2, "new", "replaced"
+    transforming.transform = int
+    assert (dataset.classes, dataset._private, dataset.transform) == (["dog"], 1, "replaced")
+    assert (plain.note, hasattr(dataset, "note")) == ("new", False)
+    assert [type(each[1]) for each in (plain, copy.deepcopy(plain), transforming)] == [
+        float,
+        float,
+        int,
+    ]
+
+
+def test_the_transform_is_the_caches_own_if_the_dataset_has_none():
+    cached = CachedDataset(range(4), 1e6)
+    assert cached.transform is None
+    cached.transform = str
+    assert cached[1] == "1"
+
+
 def test_a_subset_whose_indices_change_gives_its_new_samples():
     cached = CachedDataset(subset := Subset(Computed(9, float), [0, 1, 2]), 1 << 20)
     assert [cached[index] for index in range(3)] == [0, 1, 2]
@@ -349,7 +373,8 @@ def test_a_bulk_read_asks_for_the_missing_samples_at_once():
     table.asked.clear()
     batches = list(DataLoader(Subset(cached, range(20)), 10))
     assert batches == [list(map(str, range(at, at + 10))) for at in (10, 20)]
-    assert table.asked == [list(range(11, 20, 2)), list(range(21, 30, 2))]
+    unchecked = [indices for indices in table.asked if len(indices) > 1]
+    assert unchecked == [list(range(11, 20, 2)), list(range(21, 30, 2))]
 
 
 def test_a_bulk_read_that_is_no_list_of_samples_is_passed_on():
@@ -393,18 +418,41 @@ def test_a_read_in_two_steps_transforms_in_the_second():
     assert begin_read(ConcatDataset([[9], cached]), 0) == 9
 
 
-def test_the_estimate_is_enough_and_leaves_no_trace():
-    class Opens(Computed):
-        handle = None
+def damaged(kind):
+    pixels = np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+    data, middle = file.getvalue(), file.tell() // 2
+    is_cut = kind != "PNG"
+    return data[:middle] if is_cut else data[:middle] + bytes(400) + data[middle + 400 :]
 
-        def __getitem__(self, index):
-            self.handle = np.random.seed(index) or "open"
-            return np.zeros(10_000 + 10 * index)
 
-    before = random_streams()
-    size = estimate_cache_bytes(dataset := Opens(100, None))
-    assert (dataset.handle, random_streams()) == (None, before)
-    list(loader := DataLoader(CachedDataset(dataset, size), collate_fn=len))
-    assert not loader.stats().cache.is_full and size < 1.1 * loader.stats().cache.bytes
-    for refused in (Computed(9, lambda _: torch.rand(1)), Sharded(2, identity), [threading.Lock()]):
-        assert estimate_cache_bytes(refused) is None
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "BMP"])
+@pytest.mark.parametrize("max_bytes", [0, 1e6])
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_a_damaged_image_raises_where_it_would_without_the_cache(kind, max_bytes):
+    dataset = Computed(1, lambda _: Image.open(io.BytesIO(damaged(kind))))
+    with pytest.raises(OSError) as uncached:
+        dataset[0].load()
+    plain, decoding = (CachedDataset(dataset, max_bytes, each) for each in (None, np.array))
+    for _ in range(3):
+        for read in (plain[0].load, lambda: decoding[0]):
+            with pytest.raises(OSError) as caught:
+                read()
+            assert str(caught.value) == str(uncached.value)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_jpeg_is_decoded_when_it_would_be_without_the_cache(is_loaded):
+    def load(_):
+        image = reopened(gradient(), "JPEG")
+        if is_loaded:
+            image.load()
+        return image
+
+    def shrink(image):
+        image.draft("L", (64, 64))
+        return image.mode, image.size, image.tobytes()
+
+    cached = CachedDataset(Computed(1, load), 1e6, shrink)
+    assert [cached[0] for _ in range(9)] == [shrink(load(0))] * 9
+    assert is_hit(cached, 0)

@@ -10,6 +10,7 @@ import pickle
 import random
 import signal
 import sqlite3
+import sys
 import time
 import warnings
 import zlib
@@ -182,11 +183,11 @@ def test_a_later_run_hits_and_an_edit_to_the_code_starts_afresh(tmp_path, folder
 
 
 def test_a_changed_dataset_leaves_nothing_wrong_for_others(folder):
-    cached, other = kept(dataset := Scaled(12), folder), kept(Scaled(12), folder)
-    assert (cached[1], other[1]) == (1, 1)
+    cached, other = kept(dataset := Scaled(11), folder), kept(Scaled(11), folder)
+    list(DataLoader(cached, sampler=[1]))
     dataset.scale = 2
     with pytest.raises(ValueError, match="now gives another sample"):
-        cached[4]
+        list(DataLoader(cached, sampler=[4]))
     epoch(other)
 
 
@@ -250,8 +251,8 @@ def test_an_edit_to_a_helper_starts_afresh(folder, helper):
 
 
 class Texts:
-    def __init__(self, paths):
-        self.samples = [(str(path), 0) for path in paths]
+    def __init__(self, paths, label=0):
+        self.samples = [(str(path), label) for path in paths]
 
     def __len__(self):
         return len(self.samples)
@@ -271,6 +272,28 @@ def test_edited_files_are_loaded_again(tmp_path, folder):
         assert epoch(kept(Texts(paths), folder)).hits == 0
 
 
+@pytest.mark.parametrize("version", [None, "1"])
+@pytest.mark.parametrize("label", ["A dog.", "v1.2", "dog"])
+@pytest.mark.parametrize("ending", [".txt", ""])
+def test_an_edit_is_seen_whatever_the_label_and_the_version(
+    tmp_path, folder, version, label, ending
+):
+    for path in (paths := [tmp_path / f"{number}{ending}" for number in range(20)]):
+        path.write_text("old")
+    epoch(first := CachedDataset(Texts(paths, label), 1e6, directory=folder, version=version))
+    paths[7].write_text("edited")
+    second = CachedDataset(Texts(paths, label), 1e6, directory=folder, version=version)
+    assert (epoch(second).misses, epoch(first).misses) == (1, 0)
+
+
+def test_a_sample_whose_file_is_gone_is_still_served(tmp_path, folder):
+    for path in (paths := [tmp_path / f"{number}.txt" for number in range(4)]):
+        path.write_text(path.name)
+    epoch(kept(Texts(paths), folder))
+    paths[1].unlink()
+    assert kept(Texts(paths), folder)[1] == "1.txt"
+
+
 def test_max_bytes_bounds_all_writers_together(folder):
     caches = [
         CachedDataset(Computed(60, filled), 21 * SAMPLE_BYTES, directory=folder) for _ in "ab"
@@ -280,6 +303,18 @@ def test_max_bytes_bounds_all_writers_together(folder):
     cache = epoch(caches[0])
     assert cache.is_full and 10 <= cache.hits <= 20
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 21 * SAMPLE_BYTES + 8192
+
+
+def test_a_temporary_cache_is_gone_after_torchs_spawned_workers(tmp_path, folder):
+    (path := tmp_path / "job.py").write_text(f"""
+import shmloader, torch
+cached = shmloader.CachedDataset(range(8), 1e6, directory={str(folder)!r})
+if __name__ == "__main__":
+    options = dict(num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    print(len(list(loader := torch.utils.data.DataLoader(cached, **options))))
+""")
+    assert run([sys.executable, path]).stdout == "8\n"
+    assert not list(folder.iterdir())
 
 
 def test_what_a_killed_job_left_is_removed_and_never_read(folder):

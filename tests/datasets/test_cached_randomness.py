@@ -7,10 +7,12 @@ import multiprocessing
 import os
 import random
 import time
+import types
 
 import numpy as np
 import pytest
 import torch
+from torch.utils import data
 from torch.utils.data import ConcatDataset, Subset
 
 from shmloader import CachedDataset, DataLoader, get_batch_info
@@ -26,11 +28,10 @@ RANDOM = {
     "a held generator": lambda _: HELD.random(),
     "fresh entropy": lambda _: np.random.default_rng().random(),
     "the system's entropy": lambda _: os.urandom(8),
-    "rare fresh entropy": lambda index: index == 19 and np.random.default_rng().random(),
     "a clock": lambda _: time.perf_counter_ns(),
     "a counter": lambda _: next(COUNTER),
     "a flip": lambda _: random.random() < 0.5,
-    "one late sample": lambda index: random.random() if index == 37 else 0.0,
+    "a rare flip": lambda _: random.random() < 0.1,
 }
 
 
@@ -124,19 +125,166 @@ def test_so_is_one_that_follows_a_variable(place, monkeypatch):
         next(iter(loader))
 
 
-def test_a_generator_with_a_seed_and_a_counter_cause_no_more_loads():
-    class Counts(Computed):
-        loads = 0
+class Counts(Computed):
+    loads = 0
 
-        def __getitem__(self, index):
-            self.loads += 1
-            return np.random.default_rng(index).random()
+    def __getitem__(self, index):
+        self.loads += 1
+        return np.random.default_rng(index).random()
 
-    list(loader := DataLoader(CachedDataset(dataset := Counts(50, None), 1e6), 10))
-    assert dataset.loads == 53
+
+@pytest.mark.parametrize("loader", [DataLoader, data.DataLoader])
+@pytest.mark.parametrize("replacement", [False, True])
+def test_only_a_small_share_is_loaded_again(loader, replacement):
+    cached = CachedDataset(dataset := Counts(2000, None), 1e7)
+    list(loader(cached, 10))
+    assert 2000 < dataset.loads < 2020
     dataset.loads = 0
-    list(loader)
-    assert dataset.loads == 0
+    list(loader(cached, 10, sampler=data.RandomSampler(cached, replacement)))
+    assert 8 <= dataset.loads < (140 if replacement else 13)
+
+
+class Settings(dict):
+    pass
+
+
+class Slotted:
+    __slots__ = ("level",)
+
+
+def holders():
+    """Each gives a function that reads a setting, and one that changes it."""
+    module, slotted, mapping = types.ModuleType("config"), Slotted(), Settings(level=0)
+    members, array = set(), np.zeros(1000)
+    module.level = slotted.level = 0
+    return {
+        "module": (lambda: module.level, lambda: setattr(module, "level", 1)),
+        "slots": (lambda: slotted.level, lambda: setattr(slotted, "level", 1)),
+        "dict subclass": (lambda: mapping["level"], lambda: mapping.update(level=1)),
+        "set": (lambda: len(members), lambda: members.add(1)),
+        "large array": (lambda: array[-1], lambda: array.fill(1)),
+    }
+
+
+def part_of_an_epoch(loader, cached):
+    split = Subset(cached, range(100, 400))
+    return itertools.islice(loader(split, None, shuffle=True), 3)
+
+
+EPOCHS = {
+    "ours": lambda cached: DataLoader(cached, None, shuffle=True),
+    "ours, in part": lambda cached: part_of_an_epoch(DataLoader, cached),
+    "ours, on threads": lambda cached: DataLoader(cached, None, True, fetch_concurrency=8),
+    "torch's": lambda cached: data.DataLoader(cached, None, shuffle=True),
+    "torch's, in part": lambda cached: part_of_an_epoch(data.DataLoader, cached),
+    "a plain loop": lambda cached: map(cached.__getitem__, random.sample(range(400), 400)),
+}
+
+
+@pytest.mark.parametrize("holder", holders())
+@pytest.mark.parametrize(
+    "way",
+    [pytest.param(n, marks=[pytest.mark.patches] * (n == "torch's, in part")) for n in EPOCHS],
+)
+def test_a_change_between_epochs_raises_before_an_old_sample_is_served(holder, way):
+    read, change = holders()[holder]
+    cached = CachedDataset(Computed(400, lambda index: index + read()), 1e7)
+    for _ in range(2):
+        list(map(cached.__getitem__, range(400)))
+    for _ in range(3):
+        list(EPOCHS[way](cached))
+    change()
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(EPOCHS[way](cached)))
+
+
+@pytest.mark.parametrize(
+    "loader", [DataLoader, pytest.param(data.DataLoader, marks=pytest.mark.patches)]
+)
+def test_persistent_workers_check_each_epoch(loader):
+    level = torch.zeros(1000).share_memory_()
+    cached = CachedDataset(Computed(400, lambda index: index + level[-1].item()), 1e7)
+    batches = loader(cached, 4, shuffle=True, num_workers=2, persistent_workers=True)
+    for _ in range(2):
+        list(batches)
+    level += 1
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(batches))
+    batches._iterator._shutdown_workers()
+
+
+def test_augmentation_that_is_turned_on_later_is_refused():
+    chance = 0
+    cached = CachedDataset(Computed(40, lambda _: chance and random.random() < chance), 1e6)
+    list(loader := DataLoader(cached, 40, collate_fn=list))
+    chance = 0.5
+    with pytest.raises(ValueError, match="transform=augment"):
+        list(loader)
+
+
+class Substitutes(Computed):
+    """Its function picks a sample in place of an unreadable one."""
+
+    unreadable = (0, 1, 2, 30)
+
+    def __getitem__(self, index):
+        while index in self.unreadable:
+            index = int(self.function.random() * self.length)
+        return index
+
+
+class SubstitutesInBulk(Substitutes):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("kind", [Substitutes, SubstitutesInBulk])
+@pytest.mark.parametrize("generator", [lambda: random, lambda: np.random, lambda: random.Random(1)])
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_a_few_random_samples_are_served_and_not_stored(kind, generator, in_file, tmp_path):
+    def epochs(wrap):
+        seed_everything(0)
+        loader = DataLoader(wrap(kind(64, generator())), 8, collate_fn=list)
+        return [list(loader) for _ in range(4)], random_streams(), loader
+
+    options = {"directory": tmp_path, "version": "1"} if in_file else {}
+    *got, loader = epochs(lambda dataset: CachedDataset(dataset, 1e6, **options))
+    assert got == list(epochs(lambda dataset: dataset)[:2])
+    assert loader.stats().cache.hits == 60
+
+
+@pytest.mark.parametrize(
+    ("generator", "options"),
+    [
+        (np.random, {"num_workers": 2}),
+        (random, {"fetch_concurrency": 4}),
+        (random.SystemRandom(), {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_substitutes_stay_random_in_workers_on_threads_and_with_entropy(generator, options):
+    loader = DataLoader(
+        CachedDataset(Substitutes(100_000, generator), 1e6), 8, sampler=range(64), **options
+    )
+    epochs = torch.stack([torch.cat(list(loader)) for _ in range(4)])
+    assert [n for n in range(64) if len(epochs[:, n].unique()) > 1] == [0, 1, 2, 30]
+
+
+def test_a_sample_that_has_become_unreadable_is_no_change():
+    cached = CachedDataset(dataset := Substitutes(100_000, random), 1e6)
+    dataset.unreadable = ()
+    list(loader := DataLoader(cached, 8, sampler=range(64)))
+    dataset.unreadable = (0,)
+    with pytest.warns(RuntimeWarning, match="drew random numbers"):
+        assert torch.cat(list(loader))[1:].tolist() == list(range(1, 64))
+
+
+def test_the_order_of_a_set_is_no_change():
+    orders = itertools.cycle([[0, 8, 16], [16, 8, 0]])
+    loader = DataLoader(CachedDataset(Computed(9, lambda _: set(next(orders))), 1e6), None)
+    assert list(loader) == list(loader) == [{0, 8, 16}] * 9
+    assert loader.stats().cache.hit_rate == 1
 
 
 def test_an_attribute_that_does_not_matter_may_change():
@@ -212,14 +360,13 @@ SETTINGS, ARGUMENTS = {"level": 0}, argparse.Namespace(level=0)
 class ByHolders:
     def __init__(self):
         context = multiprocessing.get_context("spawn")
-        self.value, self.loads = context.Value("i", 0), context.Value("i", 0)
+        self.value = context.Value("i", 0)
         self.tensor, self.array = torch.zeros(()).share_memory_(), np.zeros(1)
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        self.loads.value += 1
         held = self.value.value + self.tensor.item() + self.array[0]
         return index + held + SETTINGS["level"] + ARGUMENTS.level
 
@@ -237,29 +384,6 @@ def test_a_change_inside_a_small_holder_is_seen(place, monkeypatch):
     }[place]()
     with pytest.raises(ValueError, match="now gives another sample"):
         next(iter(loader))
-
-
-def test_a_shared_counter_of_its_own_causes_no_more_loads(any_workers):
-    list(loader := DataLoader(CachedDataset(dataset := ByHolders(), 1e6), 4, **any_workers))
-    dataset.loads.value = 0
-    list(loader)
-    assert dataset.loads.value == 0
-
-
-def test_a_global_with_the_name_of_an_attribute_causes_no_more_loads(monkeypatch):
-    class Labelled(Computed):
-        loads, labels = 0, range(8)
-
-        def __getitem__(self, index):
-            self.loads += 1
-            return self.labels[index]
-
-    monkeypatch.setitem(globals(), "labels", [])
-    list(loader := DataLoader(CachedDataset(dataset := Labelled(8, None), 1e6), 2))
-    dataset.loads = 0
-    for batch in loader:
-        globals()["labels"] = batch
-    assert dataset.loads == 0
 
 
 def test_new_indices_of_a_subset_never_give_the_sample_of_another_part():

@@ -8,12 +8,18 @@ import torch
 from PIL import Image
 
 from shmloader._base import native
+from shmloader._datasets import entries, images
 from support.compare import assert_same
 
 
 def noise(height, width, channels, seed=0):
     shape = (height, width, 3) if channels == 3 else (height, width)
     return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def stored(image):
+    """The image as a cache's hit has it."""
+    return entries.Packed(images.LeftInStore(image), is_for_this_job=True).copy()
 
 
 @contextlib.contextmanager

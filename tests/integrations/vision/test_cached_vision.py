@@ -3,21 +3,20 @@
 import collections
 import multiprocessing
 import pickle
-import re
+import random
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
-import shmloader  # noqa: F401
 from shmloader import CachedDataset, DataLoader, fuse, get_batch_info
-from shmloader._base import machine
-from shmloader._datasets import begin_read, estimate_cache_bytes, threaded_parts
+from shmloader._datasets import begin_read, threaded_parts
 from support.compare import assert_same, random_streams, seed_everything
+from support.images import counting_passes
 
 COUNT, SIDE = 12, 128
 CROP = transforms.Compose([transforms.RandomCrop(16), transforms.ToTensor()])
@@ -55,7 +54,7 @@ def test_the_advised_line_gives_the_batches_of_the_dataset(root, any_workers):
     before = pickle.dumps(dataset)
     cache = check_against_uncached(dataset, **any_workers)
     assert pickle.dumps(dataset) == before
-    assert cache.bytes <= estimate_cache_bytes(dataset) < 1.1 * COUNT * SIDE * SIDE * 3
+    assert cache.bytes < 1.1 * COUNT * SIDE * SIDE * 3
 
 
 @pytest.mark.parametrize("in_file", [False, True])
@@ -231,46 +230,118 @@ def test_with_fuse_and_on_threads(root, options, in_file, tmp_path):
     assert cache.hit_rate == 1
 
 
-def test_a_hit_gives_a_fused_transform_the_stored_pixels(root):
-    class Fused:
+def test_a_hit_gives_a_fused_transform_the_stored_pixels(root, monkeypatch):
+    cached = CachedDataset(datasets.ImageFolder(root, fuse(CROP)), 1e8)
+    for _ in range(9):  # The first hits are checked.
+        cached[2]
+    monkeypatch.setattr(Image.Image, "frombytes", None)  # No image is made.
+    with counting_passes() as passes:
+        cached[2]
+    assert passes == [["crop"]]
+
+
+def upright_photos(folder):
+    (folder / "class").mkdir()
+    (exif := Image.Exif())[0x0112] = 6
+    for number in range(4):
+        Image.effect_noise((80, 40), 50).convert("RGB").save(
+            folder / f"class/{number}.jpg", exif=exif
+        )
+    return folder
+
+
+@pytest.mark.parametrize(
+    "first", [transforms.Resize(20), transforms.Resize(40), transforms.RandomApply([CENTRE], 0)]
+)
+def test_a_fused_hit_keeps_a_photos_info(tmp_path, first):
+    steps = [first, ImageOps.exif_transpose, transforms.RandomVerticalFlip(), transforms.ToTensor()]
+    dataset = datasets.ImageFolder(upright_photos(tmp_path), fuse(transforms.Compose(steps)))
+    assert dataset[0][0].shape[1] == 2 * dataset[0][0].shape[2]
+    check_against_uncached(dataset)
+
+
+def test_a_hit_goes_through_a_wrapper_that_passes_attributes_on(root):
+    class Doubled:
         def __call__(self, image):
-            return "image", np.array(image), torch.rand(1)
+            return torch.stack([fused(image), fused(image)])
 
-        def _from_pixels(self, pixels):
-            assert not pixels.flags.writeable and not pixels.flags.owndata
-            return "pixels", pixels.copy(), torch.rand(1)
+        def __getattr__(self, name):
+            return getattr(fused, name)
 
-    cached = CachedDataset(datasets.ImageFolder(root, Fused()), 1e8)
-    (miss, _), (hit, _) = cached[2], cached[2]
-    assert (miss[0], hit[0]) == ("image", "pixels")
-    assert_same(hit[1], miss[1])
+    fused = fuse(CROP)
+    check_against_uncached(datasets.ImageFolder(root, Doubled()))
 
 
-def test_the_verdict_names_a_caches_transform_until_it_is_fused(root):
-    def verdict():
-        list(loader := DataLoader(cached, 8, sampler=[*range(COUNT)] * 8))
-        return loader.stats().verdict
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_transform_may_ask_for_a_smaller_decoding(root, in_file, tmp_path):
+    def smaller(image):
+        image.draft("RGB", (side := random.choice([16, 32, 64]), side))
+        return image
 
-    cached = CachedDataset(datasets.ImageFolder(root, CROP), 1 << 30)
-    assert "around `dataset.dataset.transform`" in verdict()
-    cached.dataset.transform = fuse(CROP)  # Its `transforms` still holds the original.
-    assert "fuse" not in verdict()
+    dataset = datasets.ImageFolder(root, transforms.Compose([smaller, CROP]), loader=Image.open)
+    check_against_uncached(dataset, tmp_path if in_file else None)
 
 
-def test_the_verdict_names_fuse_and_a_cache_that_can_be_pasted(root, monkeypatch):
-    def verdict(transform):
-        dataset = Subset(datasets.ImageFolder(root, transform), [*range(COUNT)] * 8)
-        list(loader := DataLoader(dataset, 8))
-        return dataset, loader.stats().verdict
+def test_transforms_are_set_through_the_cache(root):
+    cached = CachedDataset(dataset := datasets.ImageFolder(root, CENTRE), 1e8)
+    epochs(cached)
+    assert cached.transform is CENTRE
+    cached.transform, cached.target_transform = CROP, lambda label: label + 10
+    assert dataset.transform is CROP
+    assert_same(epochs(cached)[0], epochs(dataset)[0])
 
-    monkeypatch.setattr(machine, "cores", lambda: 1)
-    dataset, text = verdict(CROP)
-    assert "`shmloader.fuse(...)` around `dataset.dataset.transform`" in text
-    assert "fuse" not in verdict(fuse(CROP))[1]
-    cached = eval(re.search(r"`(shmloader.CachedDataset.*?)`", text)[1], globals(), locals())
+
+def test_a_new_attribute_reaches_the_copy_that_loads(root):
+    cached = CachedDataset(dataset := datasets.ImageFolder(root, CROP), 1e8)
+    epochs(cached)
+    dataset.loader = lambda path: Image.open(path).convert("L")
+    with pytest.raises(ValueError, match="now gives another sample"):
+        epochs(cached)
+
+
+def test_a_subclass_that_substitutes_its_first_sample_stays_split(root):
+    class Substitutes(datasets.ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(index or random.randrange(1, COUNT))
+
+    dataset = Substitutes(root, CROP)
+    with pytest.warns(RuntimeWarning, match="drew random numbers"):
+        (cached := CachedDataset(dataset, 1e8))[0]
     got, cache = epochs(cached)
     assert_same(got, epochs(dataset)[0])
-    assert (cache.hit_rate, cache.is_full) == (1, False)
+    assert cache.hits == COUNT - 1
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_timm_builds_its_loader_on_a_cache(root, is_training):
+    from timm.data import ImageDataset, create_loader
+
+    def batches(dataset):
+        seed_everything(0)
+        options = {"use_prefetcher": False, "num_workers": 0, "persistent_workers": False}
+        loader = create_loader(dataset, (3, 32, 32), 4, is_training, **options)
+        return [list(loader) for _ in range(3)]
+
+    cached = CachedDataset(ImageDataset(str(root)), 1e8)
+    assert_same(batches(cached), batches(ImageDataset(str(root))))
+    assert epochs(cached)[1].hit_rate == 1
+    check_against_uncached(ImageDataset(str(root), transform=CROP))
+
+
+@pytest.mark.parametrize("version", [None, "1"])
+def test_equal_folders_share_a_file(root, version, tmp_path):
+    from timm.data import ImageDataset
+
+    for make in (datasets.ImageFolder, ImageDataset):
+        first = CachedDataset(
+            make(str(root), transform=CROP), 1e8, directory=tmp_path, version=version
+        )
+        epochs(first, num_workers=1)
+        second = CachedDataset(
+            make(str(root), transform=CROP), 1e8, directory=tmp_path, version=version
+        )
+        list(loader := DataLoader(second, 4))
+        assert loader.stats().cache.hit_rate == 1
 
 
 def test_a_fused_and_cached_folder_under_spawn(root):

@@ -20,10 +20,10 @@ from torchvision.transforms import v2
 import shmloader
 from shmloader import fuse
 from shmloader._base import native
-from shmloader._transforms import pillow, probes
+from shmloader._transforms import call_on_stored, pillow, probes
 from support.compare import assert_same, random_streams, seed_everything
 from support.docs import PAGES, ROOT, needs_torchvision, run_page
-from support.images import assert_same_outcome, counting_passes, noise
+from support.images import assert_same_outcome, counting_passes, noise, stored
 from support.processes import run
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -375,22 +375,15 @@ def test_batches_are_stocks(loader, workers):
 
 
 @pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., 0].copy()], ids=["RGB", "L"])
-def test_from_pixels_makes_no_image_and_does_not_alias(api, pixels):
+def test_a_stored_image_is_read_in_place_and_not_aliased(api, pixels):
     steps = [api.RandomHorizontalFlip(0), api.PILToTensor(), api.ConvertImageDtype(torch.uint8)]
-    fused = fuse(api.Compose(steps))
-    fused._from_pixels(pixels)
+    fused, image = fuse(api.Compose(steps)), stored(Image.fromarray(pixels))
+    call_on_stored(fused, image)
     with counting_passes() as passes:
-        result = fused._from_pixels(pixels)
+        result = call_on_stored(fused, image)
     assert passes == [[]]
     assert_same(result, fused.__wrapped__(Image.fromarray(pixels)))
-    assert not np.shares_memory(result.numpy(), pixels)
-
-
-def test_from_pixels_declines_before_it_draws(api):
-    for first in (api.RandAugment(), api.RandomApply([api.Resize(9)]), api.RandomCrop(999)):
-        before = random_streams()
-        assert fuse(api.Compose([first, training(api)]))._from_pixels(PIXELS) is NotImplemented
-        assert random_streams() == before
+    assert not np.shares_memory(result.numpy(), image.as_array())
 
 
 @pytest.mark.parametrize("page", list(filter(needs_torchvision, PAGES)), ids=lambda page: page.name)

@@ -12,8 +12,9 @@ from torchvision.transforms import InterpolationMode, v2
 
 from shmloader import fuse
 from shmloader._base import native
+from shmloader._transforms import call_on_stored
 from support.depth import examples
-from support.images import assert_same_outcome, counting_passes, noise
+from support.images import assert_same_outcome, counting_passes, noise, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Anti-alias")
 FILTERS = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC] * 4 + list(InterpolationMode)
@@ -130,18 +131,16 @@ def test_random_pipelines(kernels, holder, count):
             fused = fuse(pipeline)
             assert_same_outcome(fused, pipeline, image, number)
             if holder == "PIL":
-                assert_same_from_pixels(fused, pipeline, pixels, number)
+                assert_same_from_a_cache(fused, pipeline, pixels, number)
     assert len(passes) > count / 6
 
 
-def assert_same_from_pixels(fused, pipeline, pixels, seed):
-    pixels.flags.writeable = False
-
-    def from_pixels(image):
-        result = fused._from_pixels(pixels)
-        return pipeline(image) if result is NotImplemented else result
-
-    assert_same_outcome(from_pixels, pipeline, Image.fromarray(pixels).copy(), seed, aliasing=False)
+def assert_same_from_a_cache(fused, pipeline, pixels, seed):
+    image = Image.fromarray(pixels).copy()
+    image.info["dpi"] = 72, 72
+    assert_same_outcome(
+        lambda each: call_on_stored(fused, stored(each)), pipeline, image, seed, aliasing=False
+    )
 
 
 @pytest.mark.parametrize("interpolation", [*FILTERS[:2], InterpolationMode.NEAREST])
