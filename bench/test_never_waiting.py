@@ -53,7 +53,7 @@ def test_short_epochs(photos: Any, compare: Compare) -> None:
         waits = [epoch(loader, sleeping(0.15))[0] for _ in range(4)]
         return 1000 * statistics.mean(waits[1:])
 
-    ours = functools.partial(wait_ms, OURS, prefetch_next_epoch=True)
+    ours = functools.partial(wait_ms, OURS, persistent_workers=True, prefetch_next_epoch=True)
     stock = functools.partial(wait_ms, STOCK, persistent_workers=True)
     what = "The wait in an epoch of short-epochs, with prefetch_next_epoch; stock, persistent"
     compare(what, "ms", 0.05, ours, stock)
@@ -108,7 +108,8 @@ def test_a_whole_job(
     def with_options() -> Any:
         decoded = real_workloads.Files(photos.paths, photos.read, None)
         cached = CachedDataset(decoded, 4 << 30, photos.transform)
-        return OURS(cached, 64, True, num_workers="auto", prefetch_next_epoch=True, device="cpu")
+        head_start = {"persistent_workers": True, "prefetch_next_epoch": True}
+        return OURS(cached, 64, True, num_workers="auto", device="cpu", **head_start)
 
     loaders = {
         "stock": lambda: STOCK(photos, 64, True, num_workers=2),

@@ -14,9 +14,7 @@ def rebuilt(source: Any, stock: Any, with_state: bool = False) -> Any:
     had_state = isinstance(source, StatefulDataLoader)
     ours: Any = object.__new__(StatefulDataLoader if had_state or with_state else DataLoader)
     vars(ours).update(vars(stock), **options.Options.own(source)._asdict())
-    vars(ours).update(
-        persistent_workers=options.asked_to_persist(source), _has_device=ours.device is not None
-    )
+    ours._has_device = ours.device is not None
     ours._epochs = dataclasses.replace(source._epochs)
     if had_state or with_state:
         ours.snapshot_every_n_steps = getattr(source, "snapshot_every_n_steps", 1)

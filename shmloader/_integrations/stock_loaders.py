@@ -96,6 +96,8 @@ def _misfit(loader: DataLoader[Any], name: str, value: Any) -> str | None:
     )
     if saves_dataset and name in ("fetch_concurrency", "prefetch_next_epoch"):
         return "samples that load ahead would change the dataset's state_dict before it is saved"
+    if name == "prefetch_next_epoch" and not loader.persistent_workers:
+        return options.NEEDS_PERSISTENCE
     if name == "fetch_concurrency":
         if loader not in _hazards:
             _hazards[loader] = declared_hazard(threaded_parts(loader.dataset))
@@ -108,18 +110,6 @@ options.supplements.append(_with_installed)
 
 def _get_iterator(original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
     return open_iterator(loader)
-
-
-def _iterate(original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-    """With `prefetch_next_epoch`, a loader keeps its iterator, as a persistent one does."""
-    keeps = _installed.get("prefetch_next_epoch") and not loader.persistent_workers
-    if not (keeps and options.Options.of(loader).prefetch_next_epoch):
-        return original(loader)
-    if loader._iterator is None:
-        loader._iterator = loader._get_iterator()
-    else:
-        loader._iterator._reset(loader)
-    return loader._iterator
 
 
 def _init_iterator(
@@ -137,7 +127,6 @@ def _init_iterator(
 _PATCH = Patch(
     dataloader.__name__,
     {
-        "DataLoader.__iter__": _iterate,
         torch_private.GET_ITERATOR: _get_iterator,
         torch_private.INIT_ITERATOR: _init_iterator,
     },

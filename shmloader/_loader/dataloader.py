@@ -39,8 +39,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         max_worker_restarts: How many dead workers to replace in an epoch, redoing their batches.
         fetch_concurrency: How many samples each worker loads at once: on threads, or on an event
             loop for `async def __getitem__`.
-        max_bad_samples: How many samples may raise or be None in an epoch. They are left out.
-        prefetch_next_epoch: Workers begin the next epoch while this one drains. They persist.
+        max_bad_samples: How many different samples may raise or be None in an epoch. They are
+            left out.
+        prefetch_next_epoch: Workers begin the next epoch while this one drains. It needs
+            `persistent_workers=True`.
         device: Batches arrive on this device. On an accelerator they are copied ahead of the loop.
         num_workers: With "auto", the loader adds and retires workers as the loop needs them.
     """
@@ -120,15 +122,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co], Planning):
         options.warn_if_seeds_cannot_hold(options.Options.of(self))
         for observer in when_built:
             observer(self)
-
-    # Libraries rebuild a loader from its `vars`, which keep what the user gave.
-    @property
-    def persistent_workers(self) -> bool:
-        return bool(vars(self).get("prefetch_next_epoch")) or options.asked_to_persist(self)
-
-    @persistent_workers.setter
-    def persistent_workers(self, value: bool) -> None:
-        vars(self)["persistent_workers"] = value
 
     def check_worker_number_rationality(self) -> None:
         if type(self.num_workers) is not options.AutomaticCount:

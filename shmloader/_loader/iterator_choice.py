@@ -15,7 +15,7 @@ from shmloader._stats import Meter
 
 from .epoch_plan import Planning, plan_epoch
 from .in_process_iterator import InProcessIterator
-from .options import Options
+from .options import NEEDS_PERSISTENCE, Options, lacks_persistence
 from .resources import resources_of
 
 if AVAILABLE:  # It needs POSIX. Imported later, it would delay the first batch.
@@ -76,7 +76,20 @@ def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: 
     return iterator
 
 
+def _warn_if_workers_do_not_persist(loader: DataLoader[Any]) -> None:
+    """Not as the loader is built, because a trainer may build it a second time."""
+    owned = resources_of(loader)
+    if lacks_persistence(loader) and not owned.has_warned_of_persistence:
+        owned.has_warned_of_persistence = True
+        warnings.warn(
+            f"{NEEDS_PERSISTENCE}, and has no effect on this loader. Persistent workers keep their "
+            "copy of the dataset, so set it only if the dataset does not change between epochs.",
+            stacklevel=6,
+        )
+
+
 def open_iterator(loader: DataLoader[Any]) -> Any:
+    _warn_if_workers_do_not_persist(loader)
     tuner = resources_of(loader).tune(loader)
     if loader.num_workers == 0 or (tuner and tuner.in_process_reason):
         return InProcessIterator(loader, plan_epoch(loader))

@@ -1,4 +1,4 @@
-"""For `prefetch_next_epoch`: whether the workers can be kept, and the next epoch's first tasks."""
+"""For `prefetch_next_epoch`: computes the next epoch's first tasks, or says why it cannot."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-import os
-import time
 import weakref
 from numbers import Integral
 from typing import Any
@@ -15,16 +13,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from shmloader._base import Incomparable, digest, object_graph, torch_private
+from shmloader._base import object_graph, torch_private
 from shmloader._transport import Start, codec
 
 from . import dataloader, known_samplers
 from .epoch_plan import EpochPlan, epoch_counter, plan_epoch
-from .iterator_base import LoaderIterator
-from .options import Options, asked_to_persist
-
-_LEAST_DIGEST_S = 0.05  # About what forking new workers costs.
-_CHANGED = "the dataset, collate_fn or worker_init_fn had changed"
+from .options import Options
 
 
 class NextEpoch:
@@ -38,10 +32,7 @@ class NextEpoch:
         self._steps: list[int] | None = None
         self._epochs_at_start = _epochs_of(loader)
         self._epochs_at_end: list[int | None] | None = None
-        self._at_fork: bytes | None = None  # None if the dataset cannot be compared.
-        self._why_not_compared = ""
-        self._digest_s = self._failed_limit_s = 0.0
-        self._limit_s = _LEAST_DIGEST_S
+        self._shares_memory = False
 
     def epoch_begins(self, loader: DataLoader[Any]) -> None:
         """Comes before its first draw."""
@@ -52,44 +43,13 @@ class NextEpoch:
             self._steps, self._epochs_at_end = [1 if step < 0 else step for step in steps], None
 
     def workers_started(self, loader: DataLoader[Any]) -> None:
-        self._at_fork, began_at = None, time.perf_counter()
-        self._shares_memory = bool(object_graph.shared_memory_in(_job_of(loader)))
-        self._must_compare = not asked_to_persist(loader)
-        if self._must_compare and self._limit_s >= 2 * self._failed_limit_s:
-            try:
-                self._at_fork = digest((_job_of(loader), dict(os.environ)), self._limit_s)
-            except Incomparable as error:
-                self._failed_limit_s = self._limit_s
-                self._why_not_compared = (
-                    f"the dataset could not be checked for changes: {error}. If it never changes, "
-                    "set persistent_workers=True"
-                )
-        self._digest_s = time.perf_counter() - began_at
-
-    def new_workers_took(self, seconds: float) -> None:
-        """To their first batch. Comparing the dataset is worth no more than that."""
-        self._limit_s = max(seconds - self._digest_s, _LEAST_DIGEST_S)
+        """Persistent workers keep their copies, so only shared memory can change for them."""
+        copied = loader.dataset, loader.collate_fn, loader.worker_init_fn
+        self._shares_memory = bool(object_graph.shared_memory_in(copied))
 
     def take_obstacle(self) -> str:
         obstacle, self.obstacle = self.obstacle, None
         return obstacle or "its workers had not reached the end of an epoch before it"
-
-    def can_keep_workers(self) -> bool:
-        if self._at_fork is None and self._must_compare:
-            self.obstacle = self._why_not_compared
-            return False
-        return True
-
-    def is_as_workers_have_it(self, loader: DataLoader[Any]) -> bool:
-        if not self._must_compare:
-            return True
-        if not self.can_keep_workers():
-            return False
-        with contextlib.suppress(Incomparable):
-            if digest((_job_of(loader), dict(os.environ)), 4 * self._limit_s) == self._at_fork:
-                return True
-        self.obstacle = _CHANGED
-        return False
 
     def first_tasks(self, count: int) -> tuple[Start, list[tuple[int, bytes]]] | None:
         """Worker 0's start, and each task's index and body. Comes once the sampler has ended."""
@@ -106,7 +66,7 @@ class NextEpoch:
             self.obstacle = (
                 "the dataset holds shared memory, which may change before an epoch starts"
             )
-        elif self.can_keep_workers():
+        else:
             try:
                 return self._start_a_copy(loader, count)
             except Exception as error:
@@ -120,10 +80,6 @@ class NextEpoch:
         _advance_epochs(twin, self._steps or [int(then == now) for then, now in pairs])
         plan = plan_epoch(twin)
         with shuffling_for(twin, plan):
-            if plan.seed is None and not asked_to_persist(twin):
-                if twin.generator in (None, torch.default_generator):
-                    vars(twin)["generator"] = torch.Generator()
-                LoaderIterator(twin)  # It draws the workers' seed, as the real epoch will.
             sampler = torch_private.index_sampler(twin) if plan.seed is None else ()
             plan.open(twin, iter(sampler), base_seed=0, rank=self.rank)
             tasks = itertools.islice(plan.tasks, count)
@@ -140,10 +96,6 @@ def shuffling_for(loader: Any, plan: EpochPlan) -> contextlib.AbstractContextMan
         seed = int(torch.randint(2**62, ()))
         loader._own_generator = torch.Generator().manual_seed(seed)
     return known_samplers.shuffling_from(sampler, loader._own_generator)
-
-
-def _job_of(loader: DataLoader[Any]) -> tuple[Any, ...]:
-    return loader.dataset, loader.collate_fn, loader.worker_init_fn
 
 
 def _epochs_of(loader: DataLoader[Any]) -> list[int | None]:

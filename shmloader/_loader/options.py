@@ -15,6 +15,7 @@ from shmloader._base import require_callable, require_int
 
 from .devices import require_device
 
+NEEDS_PERSISTENCE = "prefetch_next_epoch needs persistent_workers=True"
 _NEED_A_MAP = {
     "max_worker_restarts": "the batches that a dead worker had read from an IterableDataset cannot "
     "be read again",
@@ -62,8 +63,13 @@ def first_count(num_workers: Any) -> Any:
 
 
 def asked_to_persist(loader: DataLoader[Any]) -> bool:
-    """If only `prefetch_next_epoch` keeps the workers, each epoch draws as if they were new."""
-    return bool(vars(loader).get("persistent_workers"))
+    return bool(loader.persistent_workers)
+
+
+def lacks_persistence(loader: DataLoader[Any]) -> bool:
+    """Whether the loader was given `prefetch_next_epoch`, but has no persistent workers."""
+    is_given = isinstance(loader, HasOptions) and bool(loader.prefetch_next_epoch)
+    return is_given and not loader.persistent_workers
 
 
 class HasOptions:
@@ -89,10 +95,12 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> Options:
-        """Its own, and those that `install` gives to all loaders."""
+        """The options in effect: the loader's own, and those that `install` gives to all."""
         options = cls.own(loader)
         for supplement in supplements:
             options = supplement(loader, options)
+        if lacks_persistence(loader):
+            return options._replace(prefetch_next_epoch=False)
         return options
 
     @classmethod

@@ -28,7 +28,7 @@ from .in_process_iterator import InProcessIterator
 from .iterator_base import LoaderIterator
 from .lifetime import CLOSED, INTERRUPTED, Lifetime
 from .next_epoch import NextEpoch, shuffling_for
-from .options import Options, asked_to_persist
+from .options import NEEDS_PERSISTENCE, Options, lacks_persistence
 from .pool_interface import Settings
 from .resources import resources_of
 from .stages import Pin
@@ -113,15 +113,11 @@ class PoolIterator(LoaderIterator):
             dispatcher = None
         if forecast:
             forecast.epoch_begins(loader)
-            if self._has_new_workers and self._meter.first:
-                forecast.new_workers_took(self._meter.first_at - self._meter.began_at)
         with shuffling_for(loader, plan := plan_epoch(loader)):
-            if dispatcher is None or (forecast and not asked_to_persist(loader)):
-                LoaderIterator.__init__(self, loader, plan.seed)
-            # Only now, because a sampler may change the dataset as it starts.
-            if dispatcher and (forecast is None or forecast.is_as_workers_have_it(loader)):
+            if dispatcher:
                 self._begin_epoch(loader, plan, dispatcher, is_first=False)
             else:
+                LoaderIterator.__init__(self, loader, plan.seed)
                 life.end(INTERRUPTED)
                 self._start_workers(loader, plan)
 
@@ -135,13 +131,15 @@ class PoolIterator(LoaderIterator):
             raise
         self._draw_again(loader, plan.seed)
         self._open_epoch(loader, plan, len(self._workers))
-        meter, self._has_new_workers = self._meter, is_first
+        meter = self._meter
         meter.began_at = self._asked_at
         self._life.rings.begin_epoch()
         failed = dispatcher.begin(plan, meter, None if is_first else self._shared_seed)
         if self._forecast:
             self._forecast.rank, obstacle = self._rank, self._forecast.take_obstacle()
             meter.no_head_start = None if meter.batches_begun_early else obstacle
+        elif lacks_persistence(loader):
+            meter.no_head_start = NEEDS_PERSISTENCE
         self._life.ending, meter.start_s = None, perf_counter() - self._asked_at
         if failed is not None:
             raise_error(failed)  # Stock raises a sampler's first error from iter().
@@ -177,7 +175,7 @@ class PoolIterator(LoaderIterator):
 
     def _finish(self, dispatcher: Dispatcher) -> None:
         self._close_epoch()
-        if self._forecast.can_keep_workers() if self._forecast else self._persistent_workers:
+        if self._persistent_workers:
             return self._life.rings.rest(len(self._workers))
         # The last chance to read their memory, but too slow for each of many short epochs.
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:
@@ -219,9 +217,5 @@ class PoolIterator(LoaderIterator):
 
 def _fixed_for_a_pool(loader: DataLoader[Any]) -> tuple[Any, ...]:
     """The options whose change needs new workers."""
-    options, tuner = Options.of(loader), resources_of(loader).tuner
-    fixed: tuple[Any, ...] = options.prefetch_next_epoch, options.device, tuner
-    if options.prefetch_next_epoch and not asked_to_persist(loader):
-        names = "in_order", "prefetch_factor", "timeout", "pin_memory", "multiprocessing_context"
-        fixed += (*(getattr(loader, name) for name in names), tuner or loader.num_workers)
-    return fixed
+    options = Options.of(loader)
+    return options.prefetch_next_epoch, options.device, resources_of(loader).tuner

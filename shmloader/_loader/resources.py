@@ -38,6 +38,7 @@ class Resources:
         self.meter = Meter()
         self.hangs = HangWatch()
         self.tuner: Tuner | None = None
+        self.has_warned_of_persistence = False
         # Of a loader of another class. Ours have theirs, and pickle it.
         self.epochs = EpochCounter()
 

@@ -40,6 +40,7 @@ def described(index):
 def test_a_stock_loader_gives_what_ours_gives_with_those_options(options, sample):
     def epochs(cls, **own):
         seed_everything(0)
+        own["persistent_workers"] = "prefetch_next_epoch" in options
         loader = cls(Computed(12, sample), 2, shuffle=True, num_workers=2, **own)
         return [*loader, *loader, *loader], shmloader.stats(loader).batches_begun_early > 0
 
@@ -48,6 +49,18 @@ def test_a_stock_loader_gives_what_ours_gives_with_those_options(options, sample
     shmloader.install(**options)
     assert_same(epochs(DataLoader), want)
     assert_same(epochs(shmloader.DataLoader), want)
+
+
+@pytest.mark.filterwarnings("ignore:.*needs persistent_workers")
+def test_without_persistent_workers_an_installed_head_start_leaves_stocks_epochs():
+    def epochs():
+        seed_everything(0)
+        loader = DataLoader(Computed(12, draws), 2, shuffle=True, num_workers=2)
+        return [*loader, *loader, *zip(loader, loader, strict=True)]
+
+    want = epochs()
+    shmloader.install(prefetch_next_epoch=True)
+    assert_same(epochs(), want)
 
 
 def test_a_loaders_own_setting_wins_and_later_calls_add_up():
@@ -75,6 +88,7 @@ class Counted(Computed):
     [
         ("fetch_concurrency", lambda: DataLoader(Counting(2, int)), "needs a map-style dataset"),
         ("prefetch_next_epoch", lambda: DataLoader(Computed(2, int)), "needs num_workers > 0"),
+        ("prefetch_next_epoch", lambda: DataLoader(range(2), num_workers=1), "persistent_workers"),
         ("fetch_concurrency", lambda: shmloader.StatefulDataLoader(Counted(2, int)), "state_dict"),
     ],
 )

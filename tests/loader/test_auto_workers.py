@@ -41,9 +41,9 @@ def slowly(index):
     [
         {},
         {"persistent_workers": True, "device": "cpu"},
-        {"prefetch_next_epoch": True},
+        {"prefetch_next_epoch": True, "persistent_workers": True},
         {"max_worker_restarts": 1, "max_bad_samples": 1},
-        {"fetch_concurrency": 2, "prefetch_next_epoch": True},
+        {"fetch_concurrency": 2, "prefetch_next_epoch": True, "persistent_workers": True},
     ],
     ids=str,
 )

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import types
@@ -23,7 +24,9 @@ from support.datasets import Computed, Counting, Sharded, draws, filled, identit
 from support.depth import examples
 from support.processes import eventually, pids_of, run, script
 
-EARLY = {"num_workers": 2, "prefetch_next_epoch": True}
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+EARLY = {**PERSISTENT, "prefetch_next_epoch": True}
+NOT_PERSISTENT = {"num_workers": 2, "prefetch_next_epoch": True}
 MODULES_GENERATOR = np.random.default_rng()
 MODULES_ORDER = []
 
@@ -203,10 +206,6 @@ def test_the_users_code_runs_once_an_epoch_on_the_same_workers(tmp_path, cls, na
     assert (logged.path.read_text(), len(pids)) == ("xxx", 2)
 
 
-def with_and_without(program):
-    return program(**EARLY, batch_seed=0), program(num_workers=2, batch_seed=0)
-
-
 class SetsTheScale:
     epoch = 0
 
@@ -227,10 +226,13 @@ class SetsTheLevel(SetsTheScale):
         yield from [[0, 1], [2, 3]]
 
 
+@pytest.mark.filterwarnings("ignore:prefetch_next_epoch needs")
+@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("cls", [SetsTheScale, SetsTheLevel])
-def test_what_a_sampler_does_to_the_dataset_as_it_starts_is_seen(cls):
+def test_a_sampler_that_changes_the_dataset_has_its_usual_effect(cls, persistent):
     def program(**options):
         data, got = Scaled(), []
+        options.update(num_workers=2, persistent_workers=persistent, batch_seed=0)
         with DataLoader(data, batch_sampler=cls(data), **options) as loader:
             for epoch in range(4):
                 loader.set_epoch(epoch)
@@ -238,12 +240,13 @@ def test_what_a_sampler_does_to_the_dataset_as_it_starts_is_seen(cls):
                 time.sleep(0.05)  # The guessed batches are loaded.
         return got
 
-    assert_same(*with_and_without(program))
+    assert_same(program(prefetch_next_epoch=True), program())
 
 
-def test_settings_that_change_between_epochs_take_effect():
+@pytest.mark.filterwarnings("ignore:prefetch_next_epoch needs")
+def test_without_persistent_workers_settings_that_change_between_epochs_take_effect():
     dataset = Computed(6, lambda index: time.sleep(0.1 * (index == 0)) or index)
-    with DataLoader(dataset, None, in_order=False, **EARLY) as loader:
+    with DataLoader(dataset, None, in_order=False, **NOT_PERSISTENT) as loader:
         list(loader)
         loader.in_order = True
         assert list(loader) == list(range(6))
@@ -262,7 +265,6 @@ def test_the_same_workers_load_ahead_no_more_than_the_usual_prefetch_and_nothing
 
     pids = set()
     with DataLoader(Computed(20, load), 2, True, **EARLY) as loader:
-        assert loader.persistent_workers is True
         for epoch in range(3):
             batches = iter(loader)
             pids.update(pids_of(batches))
@@ -304,25 +306,89 @@ def test_an_error_in_work_that_is_used_comes_at_its_place():
         assert (len(list(batches)), loader.stats().batches_begun_early) == (4, 4)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("reason", ["kept elsewhere", "takes more than"])
-def test_a_dataset_that_cannot_be_compared_gets_new_workers_unless_they_persist(reason, persistent):
+@pytest.mark.parametrize("held", ["an open file", "a huge tensor"])
+def test_what_a_dataset_holds_need_not_be_readable(held):
     dataset, pids = Computed(8, identity), set()
     with open(__file__) as file:
-        dataset.held = file if reason == "kept elsewhere" else torch.zeros(1).expand(1 << 40)
-        with DataLoader(dataset, 2, **EARLY, persistent_workers=persistent) as loader:
+        dataset.held = file if held == "an open file" else torch.zeros(1).expand(1 << 40)
+        with DataLoader(dataset, 2, **EARLY) as loader:
             for _ in range(3):
                 pids.update(pids_of(batches := iter(loader)))
                 assert torch.cat(list(batches)).tolist() == list(range(8))
             stats = loader.stats()
-    assert (len(pids), stats.batches_begun_early) == ((2, 4) if persistent else (6, 0))
-    assert stats.no_head_start is None if persistent else reason in stats.no_head_start
+    assert (len(pids), stats.batches_begun_early, stats.no_head_start) == (2, 4, None)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_shared_memory_is_never_read_before_its_epoch(persistent):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_without_persistent_workers_each_epoch_is_stocks_and_one_warning_says_so(shuffle):
+    def epochs(cls, **options):
+        seed_everything(0)
+        loader = cls(Computed(14, draws), 2, shuffle, **options)
+        got = [(list(loader), random_streams()) for _ in range(3)]
+        return [*got, list(zip(loader, loader, strict=True))], loader
+
+    with pytest.warns(UserWarning, match="needs persistent_workers=True") as caught:
+        got, loader = epochs(DataLoader, **NOT_PERSISTENT)
+    assert [each.filename for each in caught if "persistent" in str(each.message)] == [__file__]
+    assert_same(got, epochs(torch.utils.data.DataLoader, num_workers=2)[0])
+    assert (loader.persistent_workers, loader.prefetch_next_epoch) == (False, True)
+    assert loader.stats().batches_begun_early == 0
+    assert "persistent_workers=True" in loader.stats().no_head_start
+
+
+@pytest.mark.parametrize("workers", [2, "auto"])
+@pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
+def test_without_persistent_workers_the_option_changes_nothing(cls, workers):
+    def epochs(**options):
+        seed_everything(0)
+        loader = cls(Computed(14, draws), 2, True, num_workers=workers, batch_seed=0, **options)
+        return [(list(loader), random_streams()) for _ in range(3)]
+
+    with pytest.warns(UserWarning, match="needs persistent_workers=True") as caught:
+        got = epochs(prefetch_next_epoch=True)
+    assert sum("persistent" in str(each.message) for each in caught) == 1
+    assert_same(got, epochs())
+
+
+class AddsItsEpoch:
+    """As Hugging Face's datasets do, it keeps its epoch in a tensor that workers may share."""
+
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + 10 * int(self.epoch[0])
+
+
+@pytest.mark.parametrize(
+    ("method", "make"),
+    [
+        pytest.param("fork", lambda: torch.zeros(1), id="copied by fork"),
+        pytest.param("fork", lambda: torch.zeros(1).share_memory_(), id="shared, fork"),
+        pytest.param("spawn", lambda: torch.zeros(1).share_memory_(), id="shared, spawn"),
+        pytest.param("spawn", lambda: torch.zeros(1 << 20), id="shared by spawn"),
+    ],
+)
+def test_an_epoch_in_a_tensor_reaches_the_workers_as_it_reaches_stocks(method, make):
+    def epochs(cls, **options):
+        data, got = AddsItsEpoch(make()), []
+        options.update(num_workers=1, persistent_workers=True, multiprocessing_context=method)
+        loader = cls(data, 2, **options)
+        for epoch in range(3):
+            data.epoch.fill_(epoch)
+            got.append(list(loader))
+            time.sleep(0.05)  # A head start would load its batches now.
+        return got
+
+    assert_same(epochs(DataLoader, prefetch_next_epoch=True), epochs(torch.utils.data.DataLoader))
+
+
+def test_shared_memory_is_never_read_before_its_epoch():
     data = Scaled()
-    with DataLoader(data, 2, **EARLY, persistent_workers=persistent) as loader:
+    with DataLoader(data, 2, **EARLY) as loader:
         for _ in range(3):
             assert {level for batch in loader for level in batch[5].tolist()} == {0}
             data.level.value = 1  # As for validation.
@@ -377,7 +443,9 @@ def test_exit_does_not_wait_for_the_next_epoch(tmp_path):
         def load(index):
             time.sleep(1000 * shmloader.get_batch_info().epoch)
             return index
-        loader = DataLoader(Computed(8, load), num_workers=2, prefetch_next_epoch=True)
+        loader = DataLoader(
+            Computed(8, load), num_workers=2, persistent_workers=True, prefetch_next_epoch=True
+        )
         print(len(list(loader)))
     """
     result = run(script(tmp_path, source))
@@ -418,22 +486,30 @@ class Reloaded:
 
     @property
     def offset(self):
-        return sum([SHARD[key] for key in ["scale"]]) + int(os.environ.get("OFFSET", 0))
+        from epoch_settings import OFFSET
+
+        return sum([SHARD[key] for key in ["scale"]]) + int(os.environ.get("OFFSET", 0)) + OFFSET
 
     def __getitem__(self, index):
         return int(self.shard[index]) + self.offset
 
 
+@pytest.mark.filterwarnings("ignore:prefetch_next_epoch needs")
 @pytest.mark.parametrize(
-    "change", ["a tensor at the old one's address", "a global", "a view", "environ"]
+    "change", ["a tensor at the old one's address", "a global", "a view", "environ", "a module"]
 )
-def test_a_change_that_is_easy_to_miss(change, monkeypatch):
+def test_without_persistent_workers_every_change_reaches_the_next_epoch(change, monkeypatch):
+    module = types.ModuleType("epoch_settings")
+    module.OFFSET = 0
+    monkeypatch.setitem(sys.modules, module.__name__, module)
     dataset, seen = Reloaded(), []
     dataset.shard, SHARD["scale"] = torch.zeros(1000), 0
-    with DataLoader(dataset, 4, **EARLY) as loader:
+    with DataLoader(dataset, 4, **NOT_PERSISTENT) as loader:
         for epoch in range(6):
             if change == "a global":
                 SHARD["scale"] = epoch
+            elif change == "a module":
+                module.OFFSET = epoch
             elif change == "environ":
                 monkeypatch.setenv("OFFSET", str(epoch))
             elif change == "a view":

@@ -77,7 +77,10 @@ RUNS = {
     "limited": (lambda _: shuffled(12, num_workers=2), {"limit_train_batches": 4}),
     "distributed": (lambda _: distributed(num_workers=2), {}),
     "by steps": (lambda _: shuffled(), {"max_steps": 14}),
-    "prefetched": (lambda _: distributed(num_workers=1, prefetch_next_epoch=True), {}),
+    "prefetched": (
+        lambda _: distributed(num_workers=1, persistent_workers=True, prefetch_next_epoch=True),
+        {},
+    ),
     "no length": (lambda _: stream(Sharded), {}),
     "no length, a state": (lambda _: stream(Counting, num_workers=2), {}),
     "no length, limited": (lambda _: stream(Sharded), {"limit_train_batches": 2}),

@@ -15,6 +15,7 @@ from support.datasets import Computed, draws
 from support.processes import run, script
 
 OPTIONS = {"num_workers": "auto", "prefetch_next_epoch": True, "device": "cpu"}
+OPTIONS["persistent_workers"] = True
 
 
 @pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
@@ -32,8 +33,13 @@ def test_accelerate_keeps_them_and_they_change_no_batch(cls, seedable):
         return batches, stats
 
     got, stats = epochs(**OPTIONS)
-    assert_same(got, epochs(num_workers=2)[0])
+    assert_same(got, epochs(num_workers=2, persistent_workers=True)[0])
     assert stats.auto_workers and stats.batches_begun_early
+    with pytest.warns(UserWarning, match="needs persistent_workers=True") as caught:
+        got, stats = epochs(**OPTIONS | {"persistent_workers": False})
+    assert sum("persistent" in str(each.message) for each in caught) == 1
+    assert_same(got, epochs(num_workers=2)[0])
+    assert not stats.batches_begun_early
 
 
 def test_lightning_keeps_them_when_it_injects_a_sampler(tmp_path):
@@ -97,7 +103,8 @@ def test_a_sampler_that_lightning_has_wrapped_gets_a_head_start():
     def epochs(**options):
         weighted = torch.utils.data.WeightedRandomSampler([1] * 24, 24, generator=torch.Generator())
         sampler = DistributedSamplerWrapper(weighted, num_replicas=2, rank=1)
-        with DataLoader(range(24), 2, sampler=sampler, num_workers=2, **options) as loader:
+        options.update(num_workers=2, persistent_workers=True)
+        with DataLoader(range(24), 2, sampler=sampler, **options) as loader:
             batches = [loader.set_epoch(epoch) or list(loader) for epoch in range(3)]
             return batches, loader.stats().batches_begun_early
 
