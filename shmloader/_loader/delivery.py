@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import NoReturn
 
-from shmloader._stats import BadSample, Meter
+from shmloader._stats import Meter
 from shmloader._transport import EMPTY, END, ERROR, Answer, Task
 
+from .bad_samples import BadSampleBudget
 from .devices import ToDevice
 from .epoch_plan import EpochPlan
 
@@ -24,6 +25,7 @@ class Delivery:
     ) -> None:
         self._plan, self._meter = plan, meter
         self._is_iterable, self._to_device = is_iterable, to_device
+        self._budget = BadSampleBudget(plan, meter)
 
     def admit(
         self,
@@ -44,8 +46,7 @@ class Delivery:
             started = perf_counter()
             self._to_device.deliver(answer, upcoming)
             meter.device_s += perf_counter() - started
-        if answer.bad:
-            self._count_bad_samples(answer)
+        bad_count = self._budget.charge(answer) if answer.bad else 0
         if answer.kind == ERROR:
             plan.failed(task.batch_index, task.worker)
             return True
@@ -54,7 +55,7 @@ class Delivery:
             if answer.seconds > meter.slow_s:
                 self._note_slow(task, answer)
         # Last, because a state that is saved before this must still have the batch to come.
-        plan.delivered(task.batch_index, task.worker, answer.snapshot, len(answer.bad))
+        plan.delivered(task.batch_index, task.worker, answer.snapshot, bad_count)
         return answer.kind != EMPTY
 
     def _note_slow(self, task: Task, answer: Answer) -> None:
@@ -63,38 +64,6 @@ class Delivery:
             with contextlib.suppress(Exception):  # They need not unpickle in this process.
                 indices = task.indices()
         self._meter.note_slow(answer.seconds, task.batch_index, task.worker, indices)
-
-    def _count_bad_samples(self, answer: Answer) -> None:
-        """The answer becomes an error if the loop cannot go on without them."""
-        plan, meter = self._plan, self._meter
-        found = [BadSample(index, failure.rebuild()) for index, failure in answer.bad]
-        is_first, allowed = not meter.bad_samples, plan.options.max_bad_samples
-        meter.bad_samples += found
-        if plan.bad_count + len(found) > allowed:
-            problem = f"More than max_bad_samples={allowed} samples were bad in this epoch"
-            if earlier := plan.bad_count + len(found) - len(meter.bad_samples):
-                problem += f", {earlier} of them before it was resumed"
-            _fail(answer, problem, meter.bad_samples)
-        elif answer.kind == EMPTY and plan.world_size > 1:
-            problem = (
-                "Every sample of a batch was bad. Dropping it would leave this rank a batch short, "
-                "and the other ranks would hang waiting for it. Repair or remove these, or use "
-                "larger batches"
-            )
-            _fail(answer, problem, found)
-        elif is_first:
-            warnings.warn(
-                f"A bad sample was left out of its batch: {found[0]}\nUp to {allowed} may be in "
-                "this epoch, with no further warning. loader.stats().bad_samples lists them.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-
-def _fail(answer: Answer, problem: str, samples: list[BadSample]) -> None:
-    answer.kind = ERROR
-    answer.value = RuntimeError("\n  ".join([f"{problem}:", *map(str, samples)]))
-    answer.value.__cause__ = samples[-1].error
 
 
 def raise_error(answer: Answer) -> NoReturn:

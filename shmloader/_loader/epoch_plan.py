@@ -53,7 +53,9 @@ class EpochPlan:
     epoch: int
     first_lane = 0
     world_size = 1
-    bad_count = 0  # Of the samples left out of the batches that were delivered or dropped.
+    bad_count = 0  # Of the indices left out of the batches that were delivered or dropped.
+    # How many of those were counted before a resume and may come again. A state does not name them.
+    bad_that_may_recur = 0
     tasks: Iterator[tuple[int, Any]]  # Pairs of a batch index and what the sampler gave.
 
     def open(

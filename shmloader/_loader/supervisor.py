@@ -153,7 +153,7 @@ class Supervisor:
         allowed = self._plan.options.max_bad_samples
         tasks = self._ledger.schedule.unanswered[worker]
         position, oldest = -1, next(iter(tasks.values()), None)
-        if oldest and oldest.crashes is not None and self._crash_count <= allowed:
+        if oldest and oldest.crashes is not None and len(oldest.crashes) <= allowed:
             position = self._pool.sample_in_hand(worker)
             if position >= 0:
                 oldest.crashes[position] = report.partition("\n")[0].strip()

@@ -88,6 +88,8 @@ class ResumablePlan(EpochPlan):
         self._snapshot_every = int(has_state)
         self.first_lane = _frontier(record) % self._lanes
         self.tasks = _undelivered(self.run, record, self._skipped)
+        if self.bad_count and resizing.plain_sampler(loader, samplers) is None:
+            self.bad_that_may_recur = self.bad_count
         self._seeds_held = False
         if not runs_no_user_code(loader.dataset, loader.collate_fn):
             # By the sampler's rank, so that ranks that read the same samples augment them alike.

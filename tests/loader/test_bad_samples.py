@@ -1,6 +1,8 @@
 """max_bad_samples."""
 
 import asyncio
+import contextlib
+import dataclasses
 import gc
 import itertools
 import mmap
@@ -9,6 +11,7 @@ import signal
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset
@@ -78,6 +81,102 @@ def test_one_more_raises_at_its_batch_with_the_list(workers):
         next(batches)
 
 
+@every_way
+@both_ways
+def test_an_index_counts_once_under_an_endless_sampler(kind, options, workers):
+    options = {**options, "sampler": itertools.cycle(range(12)), "num_workers": workers}
+    with DataLoader(kind(12, flawed), 3, max_bad_samples=5, **options) as loader:
+        assert lists(itertools.islice(loader, 18)) == [[0, 2], [6, 7, 8], [9, 11]] * 6
+        assert [each.index for each in loader.stats().bad_samples] == [1, 3, 4, 5, 10]
+
+
+class Place:
+    """It is equal only to itself."""
+
+    def __init__(self, row):
+        self.row = row
+
+
+@dataclasses.dataclass
+class Unhashable:
+    row: object
+
+
+# How to make an index from a row, and how to get the row back.
+INDICES = {
+    "int or NumPy's": (lambda row, turn: np.int64(row) if turn % 2 else row, int),
+    "str": (lambda row, _: f"{row}", int),
+    "list": (lambda row, _: [row, "a"], lambda index: index[0]),
+    "dict": (lambda row, _: {"row": row, "tags": {"a", "b"}}, lambda index: index["row"]),
+    "slice": (lambda row, _: slice(row, row + 1), lambda index: index.start),
+    "array": (lambda row, _: np.array([row, 7]), lambda index: int(index[0])),
+    "view of a tensor": (lambda row, turn: torch.arange(4 + turn)[row], int),
+    "tensor in a tuple": (lambda row, _: (torch.tensor([row, 7]),), lambda index: int(index[0][0])),
+    "object": (lambda row, _: Place(row), lambda index: index.row),
+    "dataclass": (lambda row, _: Unhashable(torch.tensor(row)), lambda index: int(index.row)),
+}
+
+
+@both_ways
+@pytest.mark.parametrize(("make", "row_of"), INDICES.values(), ids=INDICES)
+def test_indices_of_any_kind_are_told_apart_by_value(make, row_of, workers):
+    dataset = Computed(4, lambda index: flawed(row_of(index)))
+    sampler = [make(row, turn) for turn in range(3) for row in range(4)]
+    options = {"sampler": sampler, "num_workers": workers}
+    assert lists(DataLoader(dataset, 4, max_bad_samples=2, **options)) == [[0, 2]] * 3
+    with pytest.raises(RuntimeError, match="max_bad_samples=1"):
+        list(DataLoader(dataset, 4, max_bad_samples=1, **options))
+
+
+def test_without_workers_an_index_needs_no_pickle():
+    sampler = [lambda: 0, lambda: 1] * 3
+    dataset = Computed(2, lambda index: flawed(index()))
+    assert lists(DataLoader(dataset, 2, sampler=sampler, max_bad_samples=1)) == [[0]] * 3
+
+
+def test_an_index_counts_once_in_one_batch_and_one_too_many_raises_each_time():
+    order = [[1, 1, 0], [3, 2], [3, 2], [1, 6]]
+    batches = iter(DataLoader(Computed(8, flawed), batch_sampler=order, max_bad_samples=1))
+    assert next(batches).tolist() == [0]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"max_bad_samples=1.*epoch:\n.*\n.*index 3.*$"):
+            next(batches)
+    assert lists(batches) == [[6]]
+
+
+@both_ways
+def test_an_endless_sampler_of_bad_indices_is_an_error_and_no_hang(workers):
+    def make(indices):
+        options = {"sampler": itertools.cycle(indices), "num_workers": workers}
+        return DataLoader(Computed(8, flawed), None, max_bad_samples=5, **options)
+
+    with pytest.raises(RuntimeError, match="only bad samples for 1000 batches"):
+        next(iter(make([1, 3])))
+    assert list(itertools.islice(make([0, *[3] * 400]), 4)) == [0] * 4
+
+
+@both_ways
+@pytest.mark.parametrize("allowed", [4, 5])
+def test_a_resume_under_an_endless_sampler_counts_no_index_twice(workers, allowed):
+    class Endless:
+        def __iter__(self):
+            return itertools.cycle(range(12))
+
+    def make():
+        options = {"sampler": Endless(), "num_workers": workers, "max_bad_samples": allowed}
+        return StatefulDataLoader(Computed(12, flawed), 3, **options)
+
+    state, got = None, []
+    with contextlib.suppress(RuntimeError):
+        for count in (1, 8, 2, 4):
+            with make() as loader:
+                if state:
+                    loader.load_state_dict(state)
+                got += lists(itertools.islice(loader, count))
+                state = loader.state_dict()
+    assert got == ([[0, 2], [6, 7, 8], [9, 11]] * 5 if allowed == 5 else [[0, 2]])
+
+
 def raising(error):
     def fail(_):
         raise error
@@ -112,6 +211,13 @@ def test_a_sample_that_crashes_its_worker_is_left_out_and_its_neighbours_are_not
     assert [(each.index, type(each.error)) for each in bad] == [
         (n, WorkerDiedError) for n in (4, 5, 40)
     ]
+
+
+def test_a_sample_that_crashes_each_time_counts_once_and_costs_a_restart_each_time():
+    options = {"max_worker_restarts": 4, "max_bad_samples": 1, "num_workers": 1}
+    loader = DataLoader(Computed(8, crashing), 2, sampler=[3, 4] * 4, **options)
+    assert lists(loader) == [[3]] * 4
+    assert [each.index for each in loader.stats().bad_samples] == [4]
 
 
 def test_a_death_by_chance_costs_no_sample(tmp_path):
