@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import PIL
-from PIL import Image
+from PIL import Image, ImageFile
 
 from shmloader._base import native
 
 CHANNELS = {"RGB": 3, "L": 1}
-# Loading one of these changes neither its size nor its mode.
-_STEADY_FORMATS = {"JPEG", "MPO", "PNG", "WEBP", "BMP", "PPM", "TIFF", "JPEG2000", "AVIF"}
+_PIXELS = type(Image.new("L", (1, 1)).im)  # The class of the memory behind a loaded image.
 # Before 13, the Arrow export does not check that the rows are adjacent.
 _LENDS_MEMORY = int(PIL.__version__.partition(".")[0]) >= 13
 
@@ -23,12 +22,27 @@ PassOrder = Callable[[int, int, int, int], bool]
 
 
 def is_plain(image: Image.Image) -> bool:
-    kind = type(image)
-    return (
-        (kind is Image.Image or (kind.__module__[:4] == "PIL." and image.format in _STEADY_FORMATS))
-        and image.mode in CHANNELS
-        and "transparency" not in image.info
-    )
+    if type(image) is not Image.Image and not _is_steady_file(image):
+        return False
+    return image.mode in CHANNELS and "transparency" not in image.info
+
+
+def _is_steady_file(image: Image.Image) -> bool:
+    """Whether it is a file of Pillow's whose size and mode are those of its pixels.
+
+    Pillow's common loader decodes into the size and mode of the header. A format with loading code
+    of its own may change either, so such a file counts only once it is loaded.
+    """
+    kind, common = type(image), ImageFile.ImageFile
+    if not (isinstance(image, common) and kind.__module__.startswith("PIL.")):
+        return False
+    loading = "load", "load_prepare", "load_end"
+    if all(getattr(kind, name) is getattr(common, name) for name in loading):
+        return True
+    pixels = vars(image).get("_im", vars(image).get("im"))  # Pillow 11 renamed it.
+    if image.tile or not isinstance(pixels, _PIXELS):
+        return False
+    return bool(pixels.size == image.size and pixels.mode == image.mode)
 
 
 def memory_of(image: Image.Image) -> tuple[object, int, int, int]:

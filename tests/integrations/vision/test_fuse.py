@@ -242,6 +242,77 @@ def test_a_file_is_read_when_the_original_would_read_it(api, kept):
     assert_same_outcome(opening(fuse(training(api))), opening(training(api)), PHOTO)
 
 
+def opened(kind, image=PHOTO, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return Image.open(file)
+
+
+def halved_jpeg_2000():
+    image = opened("JPEG2000", PHOTO.crop((0, 0, 100, 72)))
+    image.reduce = 1
+    return image
+
+
+def smaller_icon():
+    image = opened("ICO", PHOTO.crop((0, 0, 64, 64)), sizes=[(32, 32), (64, 64)])
+    image.size = 32, 32
+    return image
+
+
+def later_page():
+    image = opened("TIFF", save_all=True, append_images=[PHOTO.convert("L").resize((60, 90))])
+    image.load()
+    image.seek(1)
+    return image
+
+
+def closed_png():
+    image = opened("PNG")
+    image.load()
+    image.close()
+    return image
+
+
+FILES = {
+    "halved JPEG 2000": halved_jpeg_2000,
+    "rotated TIFF": lambda: opened("TIFF", tiffinfo={0x0112: 6}),
+    "rotated, compressed TIFF": lambda: opened(
+        "TIFF", tiffinfo={0x0112: 8}, compression="tiff_lzw"
+    ),
+    "smaller icon": smaller_icon,
+    "later page": later_page,
+    "closed PNG": closed_png,
+    "WebP": lambda: opened("WEBP"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+@pytest.mark.parametrize("make", FILES.values(), ids=FILES)
+def test_a_file_may_change_its_size_or_mode_as_it_loads(api, make):
+    def opening(transform):
+        return lambda _: transform(make())
+
+    firsts = [api.RandomResizedCrop(16), api.Resize(20), api.CenterCrop(24), api.RandomCrop(24, 2)]
+    firsts += [api.Pad(3), api.ColorJitter(0.4), api.RandomHorizontalFlip(0)]
+    for steps in [[], *([first] for first in firsts), [firsts[-1], firsts[0]]]:
+        original = api.Compose([*steps, api.ToTensor()])
+        assert_same_outcome(opening(fuse(original)), opening(original), PHOTO)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_loaded", "first_edit"),
+    [("JPEG", False, "crop"), ("PNG", True, "crop"), ("PNG", False, "flip_left_right")],
+)
+def test_only_the_step_that_loads_such_a_file_runs_as_it_is(api, kind, is_loaded, first_edit):
+    fused, image = fuse(training(api)), opened(kind)
+    fused(PHOTO)  # It makes its tables.
+    if is_loaded:
+        image.load()
+    with counting_passes() as passes:
+        fused(image)
+    assert [edits[0] for edits in passes] == [first_edit]
+
+
 def test_pillows_limit_still_holds(api, monkeypatch):
     fused = fuse(training(api))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
