@@ -42,10 +42,10 @@ class NextEpoch:
             steps = [(now or 0) - (then or 0) for then, now in pairs]
             self._steps, self._epochs_at_end = [1 if step < 0 else step for step in steps], None
 
-    def workers_started(self, loader: DataLoader[Any]) -> None:
+    def workers_started(self, loader: DataLoader[Any], pool_shares_tensors: bool) -> None:
         """Persistent workers keep their copies, so only shared memory can change for them."""
         copied = loader.dataset, loader.collate_fn, loader.worker_init_fn
-        self._shares_memory = bool(object_graph.shared_memory_in(copied))
+        self._shares_memory = pool_shares_tensors or bool(object_graph.shared_memory_in(copied))
 
     def take_obstacle(self) -> str:
         obstacle, self.obstacle = self.obstacle, None

@@ -65,7 +65,7 @@ class PoolIterator(LoaderIterator):
             life.pool.add(count, int(self._base_seed))
             if options.prefetch_next_epoch:
                 self._forecast = self._forecast or NextEpoch(loader)
-                self._forecast.workers_started(loader)
+                self._forecast.workers_started(loader, life.pool.shares_tensors)
             else:
                 self._forecast = None
             # Only now, as in stock: a worker that is forked once CUDA has started cannot use it.

@@ -43,6 +43,7 @@ class Shipment:
     pickled: Arena | None = None
     # What multiprocessing must pickle for each child: descriptors and torch's shared storages.
     handles: list[Any] = field(default_factory=list)
+    shares_tensors: bool = False  # Whether large ones were moved into memory that workers share.
 
     def open(self) -> Job:
         assert self.pickled is not None
@@ -63,7 +64,9 @@ def ship(job: Job) -> Iterator[Shipment]:
     """The shipment is valid inside the block."""
     shipment = Shipment(job.is_iterable)
     with contextlib.ExitStack() as cleanup:
-        shipment.pickled = _serialise(job, _Packing(shipment.handles, cleanup))
+        packing = _Packing(shipment.handles, cleanup)
+        shipment.pickled = _serialise(job, packing)
+        shipment.shares_tensors = packing.has_large_storages
         yield shipment
 
 
@@ -123,6 +126,7 @@ class _Packing:
         self._positions: dict[int, int] = {}
         self._large: list[tuple[torch.UntypedStorage, int]] = []
         self._large_bytes = 0
+        self.has_large_storages = False
         self._new_arena = self.add(None)
 
     def add(self, handle: Any) -> int:
@@ -141,6 +145,7 @@ class _Packing:
 
     def place(self, storage: torch.UntypedStorage) -> tuple[int, int]:
         """The handle of the arena that will hold a large storage, and its offset there."""
+        self.has_large_storages = True
         if storage in _moved:
             arena, offset, address = _moved[storage]
             if address == storage.data_ptr():

@@ -66,6 +66,7 @@ class ProcessPool:
         self._retired: dict[WorkerProcess, float] = {}  # Until they exit; with when to kill them.
         self.is_stopping = self.stopped = False
         self.exiting = False
+        self.shares_tensors = False  # As spawn and forkserver do with a dataset's large ones.
         self._kill_at = math.inf
         _stop_pools_at_exit(self.pid)
         _pools.add(self)
@@ -154,6 +155,8 @@ class ProcessPool:
         files = open_files.find() if forks else None
         try:
             with contextlib.nullcontext(self._job) if forks else _ship(self._job) as job:
+                if not isinstance(job, Job):
+                    self.shares_tensors |= job.shares_tensors
                 for worker_id in worker_ids:
                     if self.is_stopping:
                         raise RuntimeError("This DataLoader was closed while its workers started.")
