@@ -60,7 +60,13 @@ def soak(total, seed):
         DataLoader(Computed(0, load), **options, persistent_workers=True, max_worker_restarts=1),
         DataLoader(Computed(0, load), **options, batch_seed=seed),
         DataLoader(Computed(0, load), **options | {"num_workers": "auto"}, device="cpu"),
-        DataLoader(Computed(0, load), **options, prefetch_next_epoch=True, max_worker_restarts=1),
+        DataLoader(
+            Computed(0, load),
+            **options,
+            persistent_workers=True,
+            prefetch_next_epoch=True,
+            max_worker_restarts=1,
+        ),
         DataLoader(
             CachedDataset(Computed(2 * EPOCH, load_or_fail), 16 << 20),
             **options,

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from shmloader._base import machine
 from shmloader._fetch import dataset_state
-from shmloader._loader import options, resources, sampler_chain
+from shmloader._loader import resources, sampler_chain
 
 from .findings import Finding
 from .own_parts import settings_of
@@ -33,7 +33,7 @@ def in_workers(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Find
                 "Open it in each worker: in worker_init_fn, or when __getitem__ first needs it. "
                 "If only __init__ uses it, close it there.",
             )
-    if workers and options.asked_to_persist(loader):
+    if workers and loader.persistent_workers:
         yield from _unseen_changes(loader, effects)
     # There, a count is the place in the epoch.
     has_place = isinstance(dataset, IterableDataset) or dataset_state.is_stateful(dataset)
@@ -83,12 +83,7 @@ def between_epochs(loader: DataLoader[Any]) -> Iterator[Finding]:
 
 def _unseen_changes(loader: DataLoader[Any], effects: list[Effects]) -> Iterator[Finding]:
     """It passes over what new workers change for themselves, as `effects` shows."""
-    cure = (
-        "Use prefetch_next_epoch=True in place of persistent_workers, which restarts the workers "
-        "after a change. Or keep the value in a multiprocessing.Value."
-    )
-    if isinstance(loader.dataset, IterableDataset):
-        cure = "Turn persistent_workers off, or keep the value in a multiprocessing.Value."
+    cure = "Turn persistent_workers off, or keep the value in a multiprocessing.Value."
     ours = settings_of(loader.dataset)
     ask = getattr(loader._iterator, "_ask_a_worker", None)
     theirs = ask(settings_of) if ask and effects else None

@@ -62,10 +62,6 @@ def first_count(num_workers: Any) -> Any:
     return AutomaticCount(2) if is_automatic else num_workers
 
 
-def asked_to_persist(loader: DataLoader[Any]) -> bool:
-    return bool(loader.persistent_workers)
-
-
 def lacks_persistence(loader: DataLoader[Any]) -> bool:
     """Whether the loader was given `prefetch_next_epoch`, but has no persistent workers."""
     is_given = isinstance(loader, HasOptions) and bool(loader.prefetch_next_epoch)

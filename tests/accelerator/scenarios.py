@@ -151,7 +151,7 @@ def another_device_than_the_current_one():
 def with_the_other_options_and_nothing_is_left_on_the_device():
     before = slow.live_bytes()
     options = {"prefetch_next_epoch": True, "pin_memory": True, "batch_seed": 0}
-    with loader(9, "auto", **options) as source:
+    with loader(9, "auto", persistent_workers=True, **options) as source:
         for limit in (9, 3, 9):
             require_filled([slow.read(each) for each in itertools.islice(source, limit)], limit)
     assert slow.live_bytes() == before

@@ -31,7 +31,7 @@ RANDOM = {
     "a clock": lambda _: time.perf_counter_ns(),
     "a counter": lambda _: next(COUNTER),
     "a flip": lambda _: random.random() < 0.5,
-    "a rare flip": lambda _: random.random() < 0.1,
+    "a rare flip": lambda _: random.random() < 0.2,
 }
 
 
