@@ -14,6 +14,9 @@ from . import wrappers
 _MOST_ITEMS = 64
 _MOST_DEPTH = 12
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
+# Their dataset classes are configured by their attributes alone, and their globals hold caches and
+# handles that differ between processes.
+_LIBRARIES = {"torchvision", "torchaudio", "timm", "datasets", "monai", "torch_geometric"}
 
 
 def name_of(dataset: Any, version: str | None, freeze: bool) -> str:
@@ -41,7 +44,8 @@ def of_attributes(dataset: Any) -> bytes:
 
 def _packages_of(dataset: Any) -> set[str]:
     """Those that define the dataset's parts. They are the user's code, wherever they lie."""
-    return {str(type(part).__module__).partition(".")[0] for part in wrappers.parts_of(dataset)}
+    modules = {str(type(part).__module__) for part in wrappers.parts_of(dataset)}
+    return {module.partition(".")[0] for module in modules} - _LIBRARIES
 
 
 def _varies_by_process(value: Any) -> bool:
