@@ -1,6 +1,6 @@
 """A drop-in PyTorch DataLoader whose workers hand batches over in shared-memory rings."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # First, because under `python -m shmloader run` importing torch imports our modules.
 import torch as _torch

@@ -16,7 +16,7 @@ import torch
 
 from shmloader._base import object_graph, rng
 
-from . import deferral, entries
+from . import comparison, deferral, entries
 from .deferral import Deferred
 from .source import Source, Whole
 
@@ -52,6 +52,7 @@ class Checker:
         self._source = source
         self._generators: list[Any] = list(rng.GLOBAL)
         self._has_loaded = False
+        self._threads: set[int | None] = set()  # Those of the user's that have loaded.
         self._reseeded: set[int] = set()  # Generators that the dataset seeds before it draws.
         self._doubts: Counter[int] = Counter()
         self._differences = 0
@@ -74,12 +75,16 @@ class Checker:
 
     def _is_alone(self, in_bulk: bool) -> bool:
         """Whether every draw during a load is that load's."""
-        is_main = threading.current_thread() is threading.main_thread()
-        return is_main and not self._source.is_async[in_bulk]
+        thread = threading.current_thread()
+        if self._source.is_async[in_bulk] or thread.name.startswith("shmloader-"):
+            return False
+        self._threads.add(thread.ident)
+        return thread is threading.main_thread() or len(self._threads) == 1
 
     def _leaving_no_draws(self, in_bulk: bool) -> contextlib.AbstractContextManager[None]:
         """Beside other threads, putting a generator back would make their draws repeat."""
-        return rng.rewound(self._generators if self._is_alone(in_bulk) else ())
+        is_main = threading.current_thread() is threading.main_thread()
+        return rng.rewound(self._generators if is_main and self._is_alone(in_bulk) else ())
 
     async def _watched(self, indices: Any, in_bulk: bool) -> tuple[Any, set[int]]:
         """What the source gives, and the generators that have moved meanwhile."""
@@ -135,21 +140,23 @@ class Checker:
                     if type(stored) is Deferred:
                         return False
                     fresh = self._source.dataset[index]
-            except Exception:  # A failure is no second value.
+            except NotRepeatable:  # The dataset holds another cache.
+                raise
+            except Exception:  # A failure is no second value: the sample's file may be gone.
                 return True
             if fresh is None:
-                return True
+                return False
             first = entries.fingerprint(fresh)
             if type(fresh) is Deferred and type(stored) is not Deferred:
-                is_equal = entries.are_equal(fresh.complete(self._source.dataset), stored)
+                is_equal = comparison.are_equal(fresh.complete(self._source.dataset), stored)
             else:
-                is_equal = entries.are_equal(fresh, deferral.with_images(stored))
+                is_equal = comparison.are_equal(fresh, deferral.with_images(stored))
             if is_equal and not (moved and self._is_alone(in_bulk)):
                 return True
             if not await self._is_fixed(index, first, in_bulk, moved):
                 return False
         if not is_equal:
-            self.refuse_as_changed(index)
+            self._refuse(f"now gives another sample for index {index!r} than when it was stored")
         return True
 
     async def evidence(self, index: Any, in_bulk: bool, is_frozen: bool) -> bytes | None:
@@ -217,9 +224,6 @@ class Checker:
             if 2 * fixed >= len(indices):
                 return False
         return True
-
-    def refuse_as_changed(self, index: Any) -> NoReturn:
-        self._refuse(f"now gives another sample for index {index!r} than when it was stored")
 
     def _refuse(self, what: str) -> NoReturn:
         name = type(self._source.dataset).__name__

@@ -26,6 +26,7 @@ Pieces = tuple[Any, ...]  # Bytes objects and flat arrays of bytes.
 
 _START = struct.Struct("<QQ")  # The size of the pickle, and the number of buffers.
 _ALIGNMENT = 64
+_SORTABLE = {int, float, str, bytes, tuple}
 _LARGE = 32 << 10  # Anything smaller is cheaper to copy than to keep apart.
 
 
@@ -133,10 +134,10 @@ def _tensor(data: Any, name: str, shape: tuple[int, ...], strides: tuple[int, ..
 
 class _PrintPickler(_Pickler):
     def persistent_id(self, value: Any) -> Any:
-        """Equal sets may have different orders."""
-        return (
-            sorted(map(str, map(fingerprint, value))) if type(value) in (set, frozenset) else None
-        )
+        """Equal sets may have different orders. Members that are objects keep the set's."""
+        if type(value) not in (set, frozenset):
+            return None
+        return sorted(value, key=repr) if set(map(type, value)) <= _SORTABLE else None
 
 
 def _dump(
@@ -208,17 +209,9 @@ def fingerprint(value: Any) -> int | None:
     return None
 
 
-def are_equal(fresh: Any, stored: Any) -> bool:
-    """Whether a sample equals one that another process may have stored. It may decode images."""
-    found = fingerprint(fresh)
-    if found is not None and found == fingerprint(stored):
-        return True
-    return portable_fingerprint(fresh, depth=16) == portable_fingerprint(stored, depth=16)
-
-
-def portable_fingerprint(value: Any, depth: int = 8) -> bytes:
+def portable_fingerprint(value: Any) -> bytes:
     """Equal in any process, so it leaves out the order of dicts and a tensor's attributes."""
-    return hashlib.sha256(repr(_outline(value, depth)).encode()).digest()
+    return hashlib.sha256(repr(_outline(value, 8)).encode()).digest()
 
 
 def _outline(value: Any, depth: int) -> Any:

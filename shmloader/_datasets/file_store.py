@@ -49,7 +49,7 @@ _PATIENCE_S = 1.0  # With a process that may have been stopped.
 _MOST_LEFT_FREE = 1 << 30
 
 # The slots of the anonymous store, in which a process and its workers keep what they all know.
-_OPENED, _FULL, _CLOSED, _WARNED, _VARIANT, _OLD_CODE, _CLAIMED = range(7)
+_OPENED, _FULL, _CLOSED, _WARNED, _VARIANT, _OLD_CODE, _KNOWN_SLOT, _CLAIMED = range(8)
 _EVIDENCE = _CLAIMED + _EVIDENCE_COUNT
 
 # A lock on a file belongs to the whole process. By pid, because a fork may copy one that is held.
@@ -139,9 +139,9 @@ class FileStore(Store):
         self._note(_OLD_CODE, without_installed[:_EVIDENCE_BYTES])
         self.give_evidence(0, fingerprint)
 
-    def agrees(self, position: int, fingerprint: bytes | None) -> bool:
-        given = bytes(self._shared.find(_EVIDENCE + position) or _UNKNOWN)
-        return _agree(given, (fingerprint or _UNKNOWN)[:_EVIDENCE_BYTES])
+    def known_slot(self) -> int | None:
+        noted = self._shared.find(_KNOWN_SLOT)
+        return None if noted is None else int(bytes(noted))
 
     def open(self) -> None:
         given = (self._shared.find(_EVIDENCE + at) for at in range(_EVIDENCE_COUNT))
@@ -196,7 +196,10 @@ class FileStore(Store):
                 done += count
         except OSError:
             return None
-        return view if done == size and native.checksum((entry,)) == checksum else None
+        if done < size or native.checksum((entry,)) != checksum:
+            return None
+        self._note(_KNOWN_SLOT, b"%d" % slot)
+        return view
 
     def add(self, slot: int, pieces: Pieces, replaces: bool) -> None:
         size = sum(map(len, pieces))
@@ -212,6 +215,7 @@ class FileStore(Store):
                 self._write(piece, at)
                 at += len(piece)
             self._write(_with_check(record, self._context(slot)), _PAGE + slot * _RECORD_BYTES)
+            self._note(_KNOWN_SLOT, b"%d" % slot)
 
     def _claim(self, slot: int, size: int) -> int | None:
         """Where to write an entry, if there is room."""

@@ -129,7 +129,7 @@ class Reader:
                 await self._check_hit(read, in_bulk)
         if missing := [read for read in reads if not read.is_hit]:
             if self.store.directory and self._is_wanted(missing[0]):
-                await self._check_file(in_bulk, source.is_async[in_bulk])
+                await self._check_file(source, in_bulk)
             if in_bulk:
                 if unsplit := await self._load_batch(reads, missing, transform):
                     return unsplit
@@ -206,15 +206,14 @@ class Reader:
                 self.store.give_evidence(position, found)
         self.store.open()
 
-    async def _check_file(self, in_bulk: bool, is_async: bool) -> None:
-        """Others read the file, so an epoch adds to it only if the last sample is unchanged."""
-        schedule, count = self._schedule, self.store.slot_count
-        if self._freeze or schedule.has_checked_file or count > len(self._dataset):
-            return
-        last = self._locate(count - 1)
-        if not self.store.agrees(min(count, 2), await self._evidence(last, in_bulk, is_async)):
-            self._checker_of(last.source).refuse_as_changed(last.index)
-        schedule.has_checked_file = True
+    async def _check_file(self, source: Source, in_bulk: bool) -> None:
+        """Others read the file, so an epoch adds to it only after a stored sample is checked."""
+        slot = self.store.known_slot()
+        if not (self._freeze or self._schedule.has_checked_file or slot is None):
+            read = self._locate(slot) if slot < len(self._dataset) else None
+            if read is not None and read.source.is_async == source.is_async:
+                await self._check_hit(read, in_bulk)
+        self._schedule.has_checked_file = True
 
     async def _evidence(self, read: _Read, in_bulk: bool, is_async: bool) -> bytes | None:
         if read.source.is_async[in_bulk] and not is_async:

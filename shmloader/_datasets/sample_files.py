@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,10 @@ class SampleFiles:
     """Finds each sample's files, if the dataset holds a list of paths with an item for each."""
 
     def __init__(self, dataset: Any) -> None:
-        lists = {id(each): each for each in getattr(dataset, "__dict__", {}).values()}
+        owner = dataset
+        if isinstance(dataset, getattr(sys.modules.get("timm.data.dataset"), "ImageDataset", ())):
+            owner = dataset.reader  # type: ignore[attr-defined]
+        lists = {id(each): each for each in getattr(owner, "__dict__", {}).values()}
         self._lists = [
             each
             for each in lists.values()

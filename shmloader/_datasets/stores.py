@@ -62,9 +62,9 @@ class Store:
     def give_code_evidence(self, fingerprint: bytes, without_installed: bytes) -> None:
         """The evidence at position 0. Version 0.3 left installed packages out of it."""
 
-    def agrees(self, position: int, fingerprint: bytes | None) -> bool:
-        """With the evidence that this process, or one that shares the store, has given."""
-        return True
+    def known_slot(self) -> int | None:
+        """One whose entry this process, or one that shares the store, has found or added."""
+        return None
 
     def open(self) -> None:
         """Judges the entries from elsewhere by the evidence."""

@@ -183,7 +183,7 @@ def test_a_later_run_hits_and_an_edit_to_the_code_starts_afresh(tmp_path, folder
 
 
 def test_a_changed_dataset_leaves_nothing_wrong_for_others(folder):
-    cached, other = kept(dataset := Scaled(11), folder), kept(Scaled(11), folder)
+    cached, other = kept(dataset := Scaled(12), folder), kept(Scaled(12), folder)
     list(DataLoader(cached, sampler=[1]))
     dataset.scale = 2
     with pytest.raises(ValueError, match="now gives another sample"):

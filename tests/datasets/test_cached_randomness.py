@@ -2,16 +2,20 @@
 
 import argparse
 import asyncio
+import collections
 import itertools
 import multiprocessing
 import os
+import pickle
 import random
+import threading
 import time
 import types
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils import data
 from torch.utils.data import ConcatDataset, Subset
 
@@ -278,6 +282,60 @@ def test_a_sample_that_has_become_unreadable_is_no_change():
     dataset.unreadable = (0,)
     with pytest.warns(RuntimeWarning, match="drew random numbers"):
         assert torch.cat(list(loader))[1:].tolist() == list(range(1, 64))
+
+
+def with_palette(level):
+    (image := Image.new("P", (2, 2))).putpalette([level, 0, 0])
+    return image
+
+
+def with_attribute(level):
+    (tensor := torch.zeros(2)).size_of_canvas = level, 8
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_palette,
+        with_attribute,
+        lambda level: collections.OrderedDict(sorted({"a": 1, "b": 2}.items(), reverse=level)),
+        lambda level: torch.ones(4) + level / 1000,
+        lambda level: types.SimpleNamespace(boxes=[{"area": np.float32(level)}]),
+    ],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_change_to_any_part_of_a_sample_is_seen(make, is_nested):
+    level, cached = 0, CachedDataset(Computed(4, lambda _: make(level)), 1e6)
+    loader = DataLoader(CachedDataset(cached, 1e6) if is_nested else cached, collate_fn=len)
+    list(loader), list(loader)
+    level = 1
+    with pytest.raises(ValueError, match="now gives another sample"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_rounding_and_an_unpickled_dtype_are_no_change(in_file, tmp_path):
+    def load(index):
+        rows = pickle.loads(pickle.dumps(table)) if data.get_worker_info() else table
+        return rows[index], torch.tensor(
+            np.nextafter(rows[index], 9 * bool(data.get_worker_info()))
+        )
+
+    table = np.ones((8, 4), np.float32)
+    cached = CachedDataset(Computed(8, load), 1e6, directory=tmp_path if in_file else None)
+    cached[0], cached[1]
+    list(DataLoader(cached, num_workers=1))
+    list(loader := DataLoader(cached))
+    assert loader.stats().cache.hit_rate == 1
+
+
+@pytest.mark.filterwarnings("ignore:CachedDataset loads a sample each time")
+def test_a_lone_thread_stores_no_sample_that_drew():
+    loader = DataLoader(CachedDataset(Computed(99, lambda _: random.random() < 1e-9), 1e6))
+    (thread := threading.Thread(target=list, args=[loader])).start()
+    thread.join()
+    assert (loader.stats().cache.misses, loader.stats().cache.samples) == (99, 0)
 
 
 def test_the_order_of_a_set_is_no_change():

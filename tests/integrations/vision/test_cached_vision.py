@@ -344,6 +344,18 @@ def test_equal_folders_share_a_file(root, version, tmp_path):
         assert loader.stats().cache.hit_rate == 1
 
 
+def test_an_edited_file_of_timms_dataset_is_loaded_again(tmp_path):
+    from timm.data import ImageDataset
+
+    (folder := tmp_path / "photos/class").mkdir(parents=True)
+    for number in range(9):
+        Image.new("RGB", (4, 4)).save(folder / f"{number}.png")
+    cached = CachedDataset(ImageDataset(str(folder.parent)), 1e6, directory=tmp_path / "cache")
+    list(DataLoader(cached, collate_fn=len))
+    Image.new("RGB", (5, 5)).save(folder / "7.png")
+    assert cached[7][0].size == (5, 5)
+
+
 def test_a_fused_and_cached_folder_under_spawn(root):
     options = {"num_workers": 1, "persistent_workers": True}
     cached = CachedDataset(datasets.ImageFolder(root, fuse(CROP)), 1 << 30)
