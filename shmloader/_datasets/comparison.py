@@ -30,6 +30,8 @@ def are_equal(fresh: Any, stored: Any) -> bool:
 def _are_alike(one: Any, other: Any, depth: int) -> bool:
     if type(one).__qualname__ != type(other).__qualname__:
         return False
+    if isinstance(one, np.ma.MaskedArray) and not np.array_equal(one.mask, other.mask):
+        return False
     if isinstance(one, (np.ndarray, np.generic, float)):
         return _arrays_are_alike(np.asarray(one), np.asarray(other), depth)
     if not depth:

@@ -19,7 +19,7 @@ class SampleFiles:
     def __init__(self, dataset: Any) -> None:
         owner = dataset
         if isinstance(dataset, getattr(sys.modules.get("timm.data.dataset"), "ImageDataset", ())):
-            owner = dataset.reader  # type: ignore[attr-defined]
+            owner = vars(dataset).get("reader")
         lists = {id(each): each for each in getattr(owner, "__dict__", {}).values()}
         self._lists = [
             each
