@@ -20,6 +20,7 @@ from . import object_graph
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")
 GLOBAL: tuple[Any, ...] = (random, np.random, torch.default_generator)
+BY_NAME = dict(zip(("random", "numpy.random", "torch"), GLOBAL, strict=True))
 
 
 def is_generator(value: Any) -> bool:
@@ -151,7 +152,11 @@ def load(generator: Any, text: str) -> None:
 
 def get_state(generator: Any) -> bytes:
     """Saved loader states hold these, so they are stable, and loading one runs no code."""
-    state = capture(generator)
+    return encode(capture(generator))
+
+
+def encode(state: Any) -> bytes:
+    """Takes a captured state."""
     if isinstance(state, torch.Tensor):
         return state.numpy().tobytes()
     return json.dumps(state, default=lambda array: array.tolist()).encode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import random
@@ -70,8 +71,19 @@ class PrivateGenerators:
             torch.Generator().manual_seed(cpu).get_state(),
         )
 
-    def were_used(self) -> bool:
-        return not all(map(rng.are_equal, self._first, self._states))
+    def used(self) -> dict[str, Any]:
+        """The states of those that have been drawn from, by name."""
+        states = zip(rng.BY_NAME, self._first, self._states, strict=True)
+        return {name: now for name, first, now in states if not rng.are_equal(first, now)}
+
+    def dump(self) -> dict[str, str]:
+        return {at: base64.b64encode(rng.encode(each)).decode() for at, each in self.used().items()}
+
+    def load(self, dumped: dict[str, str]) -> None:
+        if names := dumped.keys() & rng.BY_NAME.keys():
+            with self:
+                for name in names:
+                    rng.load(rng.BY_NAME[name], dumped[name])
 
     def __enter__(self) -> None:
         self._outer = global_states()

@@ -117,6 +117,11 @@ class _OnlyLength:
         return len(self._sampler)
 
 
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()
 

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from typing import Any
+
+import numpy as np
+import torch
 
 from shmloader._base import object_graph, rng
 
@@ -47,6 +51,13 @@ def load_finished(obj: Any, state: Any) -> None:
     except Exception:
         pass  # There was a sample. If it is really faulty, the pass will say so.
     load(obj, state)
+
+
+def copy_of_indices(indices: Any) -> Any:
+    """A sampler may fill the same container again for its next batch."""
+    if isinstance(indices, torch.Tensor):
+        return indices.clone()
+    return copy.copy(indices) if isinstance(indices, (list, dict, deque, np.ndarray)) else indices
 
 
 def capture(dataset: Any, stream: Any, ended: bool) -> dict[str, Any] | None:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from .runner import BatchRunner
 
 Snapshot = dict[str, Any]
-_GLOBAL = dict(zip(("random", "numpy.random", "torch"), rng.GLOBAL, strict=True))
 
 
 class StreamStart(NamedTuple):
@@ -105,7 +104,7 @@ class Stream:
     def _find_generators(self) -> None:
         self._generators = rng.held_by(dataset=self._job.dataset, collate_fn=self._job.collate_fn)
         if self._owns_global:
-            self._generators |= _GLOBAL
+            self._generators |= rng.BY_NAME
 
     def _set_generators(self, states: dict[str, str]) -> None:
         for path in states.keys() & self._generators.keys():

@@ -14,10 +14,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shmloader._loader import DataLoader, epoch_counter
-from shmloader._resume import StatefulDataLoader, count_delivered
+from shmloader._resume import Place, StatefulDataLoader, count_delivered
 
 from .patching import Patch, Wrapper, obstacle_to_any
-from .rebuilding import rebuilt, would_lose_features
+from .rebuilding import loaded_state_of, rebuilt, would_lose_features
 from .stock_loaders import is_installed
 
 # Keys that a prepared loader's state has beside ours.
@@ -45,8 +45,7 @@ def _dispatches(adapter: Any) -> bool:
 
 def _batches_loaded_past(ours: Any) -> int:
     """How far into an epoch the state is that the next iteration continues."""
-    state = getattr(ours, "_loaded", None)
-    return count_delivered(state["pass"]) if state and state["pass"] else 0
+    return count_delivered(state["unfinished"]) if (state := loaded_state_of(ours)) else 0
 
 
 def _prepare(original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +66,7 @@ def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batch
     adapter, done = _adapter_in(dataloader), _batches_loaded_past(source)
     if _dispatches(adapter) and not adapter.split_batches:
         done = -(-done // adapter.state.num_processes)
-    if done == num_batches and getattr(source, "_loaded", None):
+    if done == num_batches and loaded_state_of(source):
         return dataloader
     if done:
         raise ValueError(
@@ -76,14 +75,13 @@ def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batch
             "state out."
         )
     is_map = not isinstance(source.dataset, IterableDataset)
-    if getattr(source, "_loaded", None) and is_map and num_batches == length_hint(dataloader, -1):
+    if loaded_state_of(source) and is_map and num_batches == length_hint(dataloader, -1):
         raise ValueError(
             "This loader has loaded a state, and goes on with a new epoch, which this would skip "
             "whole. A state from an epoch's last step is past that epoch: start from the next."
         )
     result = original(dataloader, num_batches)
-    ours = rebuilt(source, loader_in(result))
-    vars(ours).pop("_loaded", None)
+    ours = rebuilt(source, loader_in(result), keeps_loaded=False)
     _count_on(source, ours, num_batches)
     if loader_in(result) is result:
         return ours
@@ -107,18 +105,19 @@ def _put_into(prepared: Any, ours: Any, is_new: bool) -> None:
     if adapter.use_stateful_dataloader:
         adapter.dl_state_dict = None  # Until it has yielded a batch, ours is up to date.
         if _dispatches(adapter):
-            ours._reads_for_all_ranks, adapter.slice_fn = True, _Padding(adapter.slice_fn)
+            Place(ours).read_for_all_ranks()
+            adapter.slice_fn = _Padding(adapter.slice_fn)
 
 
 def _follow(adapter: Any, ours: Any) -> None:
     """accelerate counts the epochs itself, and gives them to the samplers before each epoch."""
-    state = getattr(ours, "_loaded", None)
-    if state and state["pass"]:
-        adapter.iteration = state["pass"]["epoch"]
+    state, given = loaded_state_of(ours), epoch_counter(ours).given
+    if state and state["unfinished"]:
+        adapter.iteration = state["unfinished"]["epoch"]
     elif state and state["last_epoch"] is not None:
         adapter.iteration = state["last_epoch"] + 1
-    elif ours._epochs.given is not None:
-        adapter.iteration = ours._epochs.given
+    elif given is not None:
+        adapter.iteration = given
     elif state:
         adapter.iteration = 0
 
@@ -135,7 +134,8 @@ def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: An
         _follow(adapter, ours)
         state = ours.state_dict()
         if _dispatches(adapter):
-            rows = state_dict.get(_PADDING) if ours._loaded["pass"] else None
+            loaded = loaded_state_of(ours)
+            rows = state_dict.get(_PADDING) if loaded and loaded["unfinished"] else None
             adapter.slice_fn.saved = state[_PADDING] = rows
         adapter.dl_state_dict = state
 
@@ -168,7 +168,7 @@ def _set_epoch(original: Callable[..., None], adapter: Any, epoch: int) -> None:
     # Its own call before each epoch repeats the epoch after a break, so that one does not count.
     is_its_own = vars(adapter).pop("_sets_its_own_epoch", False)
     if (ours := _ours_in(adapter)) is not None and not is_its_own:
-        ours._epochs.given = int(epoch)
+        epoch_counter(ours).given = int(epoch)
 
 
 def _update_state_dict(original: Callable[..., None], adapter: Any) -> None:

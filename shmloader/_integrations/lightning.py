@@ -7,18 +7,24 @@ epochs twice, and may replace a loader between epochs. No callback is called at 
 
 from __future__ import annotations
 
-import math
+import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from shmloader._fetch import dataset_state
-from shmloader._loader import DataLoader
-from shmloader._resume import StatefulDataLoader, count_delivered, guards, next_epoch_of
+from shmloader._loader import DataLoader, epoch_counter
+from shmloader._resume import (
+    Content,
+    Place,
+    StatefulDataLoader,
+    count_delivered,
+    guards,
+    next_epoch_of,
+)
 
+from .gathering import gather_on_first_rank
 from .patching import Patch, obstacle_to_any
 
 _COUNTERS = ("ready", "started", "processed", "completed")  # Of Lightning's progress.
@@ -31,20 +37,19 @@ class _Training:
     loaders: list[StatefulDataLoader[Any]]
     plain: list[DataLoader[Any]]  # These have only a count of epochs.
     batches: Any  # Lightning's progress.
-    # Each loader's latest epoch, and its content.
-    before_opening: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
     counts_before_opening: list[int] = field(default_factory=list)
-    before_read: list[dict[str, Any]] = field(default_factory=list)
+    before_read: list[Content] = field(default_factory=list)
     # How many steps were done at the latest read, and the contents before the next step's batch.
-    before_step: tuple[int, list[dict[str, Any]]] | None = None
+    before_step: tuple[int, list[Content]] | None = None
     is_ahead: bool = False  # Whether the latest read gave a batch for a later step.
     reads: int = 0  # Since they were opened.
     resumed_epoch: int | None = None
+    owes_read_ahead: bool = False  # Whether the fetcher has yet to fill its queue.
 
-    def contents(self) -> list[dict[str, Any]]:
-        return [loader._content() for loader in self.loaders]
+    def contents(self) -> list[Content]:
+        return [Place(loader).now() for loader in self.loaders]
 
-    def before_untrained_batches(self) -> list[dict[str, Any]] | None:
+    def before_untrained_batches(self) -> list[Content] | None:
         """None if every batch that was read has been trained on."""
         if self.before_step and self.before_step[0] == self.batches.total.processed:
             return self.before_step[1]
@@ -53,12 +58,8 @@ class _Training:
     def undo_unused_opening(self, fetcher: Any) -> None:
         """So it makes no difference how often Lightning opens an epoch."""
         if self.reads <= len(getattr(fetcher, "batches", ())):
-            for loader, (latest, content) in zip(self.loaders, self.before_opening, strict=False):
-                # An epoch that the loop has left unfinished must not be taken for one to resume.
-                if loader._latest is not latest and not (latest and content["pass"]):
-                    loader._take_up(content)
             for plain, count in zip(self.plain, self.counts_before_opening, strict=False):
-                plain._epochs.started = count
+                epoch_counter(plain).started = count
 
 
 def _training_of(owner: Any) -> _Training | None:
@@ -69,10 +70,15 @@ def _training_of(owner: Any) -> _Training | None:
 def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
     if training := _training_of(fetcher):
         training.undo_unused_opening(fetcher)
-        training.before_opening = [(each._latest, each._content()) for each in training.loaders]
         training.reads = 0
-        training.counts_before_opening = [plain._epochs.started for plain in training.plain]
+        training.counts_before_opening = [epoch_counter(each).started for each in training.plain]
         training.before_step, training.is_ahead = None, False
+        # Lightning may open an epoch twice, and before it tells the samplers the epoch's number. A
+        # sampler must run only once, so nothing is drawn until a batch is needed.
+        for loader in training.loaders:
+            Place(loader).open_late()
+        if training.loaders and hasattr(fetcher, "batches"):
+            fetcher.prefetch_batches, training.owes_read_ahead = 0, True
     return original(fetcher)
 
 
@@ -85,7 +91,13 @@ def _read(original: Callable[[Any], Any], fetcher: Any) -> Any:
     training.before_read, training.is_ahead = now, False
     training.reads += 1
     batch = original(fetcher)
+    for loader in training.loaders if fetcher.done else ():
+        Place(loader).finish_epoch()
     training.is_ahead = fetcher.length is None and hasattr(fetcher, "batches")
+    if training.is_ahead and training.owes_read_ahead:
+        training.owes_read_ahead = False
+        with contextlib.suppress(StopIteration):
+            fetcher.batches.append(_read(original, fetcher))
     return batch
 
 
@@ -98,8 +110,11 @@ def _save(original: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any
     places = [stateful.index(id(loader)) for loader in training.loaders]
     if contents := training.before_untrained_batches():
         for at, loader, content in zip(places, training.loaders, contents, strict=True):
-            states[at] = loader._seal(content)
-    for of_rank in _of_all_ranks(loop.trainer, [states[at] for at in places]):
+            states[at] = Place(loader).state_from(content)
+    # Only states of the same step belong together. A signal may reach the ranks in different ones.
+    step = f"{loop.epoch_progress.total.processed} {training.batches.total.processed}"
+    own = [states[at] for at in places]
+    for of_rank in gather_on_first_rank(step, own) if loop.trainer.world_size > 1 else ():
         for at, state in zip(places, of_rank, strict=True):
             states[at] = states[at] | state
     return checkpoint
@@ -108,16 +123,6 @@ def _save(original: Callable[[Any], dict[str, Any]], loop: Any) -> dict[str, Any
 def _stateful_loaders(loop: Any) -> list[Any]:
     """A checkpoint has a state for each of these, in this order."""
     return list(filter(dataset_state.is_stateful, loop._combined_loader.flattened))
-
-
-def _of_all_ranks(trainer: Any, value: Any) -> list[Any]:
-    # After an exception, the others may never come to save.
-    is_alone = trainer.interrupted and not trainer.received_sigterm
-    if trainer.world_size == 1 or is_alone or not torch.distributed.is_initialized():
-        return []
-    values = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values
 
 
 def _set_up_data(original: Callable[[Any], None], loop: Any) -> None:
@@ -153,28 +158,17 @@ def _load_states(original: Callable[[Any], None], loop: Any) -> None:
     if earlier := getattr(loop, "_shmloader_training", None):
         earlier.undo_unused_opening(loop._data_fetcher)
         for loader, predecessor in zip(stateful, earlier.loaders, strict=False):
-            loader._succeed(predecessor._content())
+            Place(loader).succeed(predecessor)
     # Not in a table of ours, where a dataset that refers to the trainer would keep both alive.
     training = _Training(stateful, plain, loop.epoch_loop.batch_progress)
     loop._shmloader_training = combined._shmloader_training = training
-    has_states = bool(stateful and loop._combined_loader_states_to_load)
-    if has_states:
+    if stateful and loop._combined_loader_states_to_load:
         epoch = _resume_all(original, loop, training)
     else:
         original(loop)
         epoch = progress.processed
-    for each in plain:
-        each._epochs.started = max(each._epochs.started, epoch)
-    for loader in stateful if has_states or earlier else ():
-        # Lightning opens the epoch before it tells the samplers. One that is new it opens again
-        # afterwards, and a sampler that changes itself must not run for both. With no length, it
-        # reads a batch at once.
-        is_new = not (loader._loaded and loader._loaded["pass"])
-        loader._opens_late = is_new and math.inf not in combined.limits
-        if not loader._opens_late:
-            for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                    set_epoch(epoch)
+    for counter in map(epoch_counter, plain):
+        counter.started = max(counter.started, epoch)
 
 
 def _resume_all(load: Callable[[Any], None], loop: Any, training: _Training) -> int:
@@ -192,11 +186,8 @@ def _resume_all(load: Callable[[Any], None], loop: Any, training: _Training) -> 
     loop._combined_loader_states_to_load = states
     load(loop)
     loop._combined_loader_states_to_load = []
-    every = loop.trainer.reload_dataloaders_every_n_epochs
     for loader in ended:
-        if loader._loaded and loader._loaded["pass"]:
-            is_kept = not every or epoch % every > 0
-            loader._skip_saved_epoch(epoch - 1, is_exact=is_kept, is_read_to_end=False)
+        Place(loader).end_loaded_epoch()
     if loop.restarting and (is_over or progress.started <= progress.processed):
         _end_saved_epoch(loop, epoch)
     elif not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
@@ -245,10 +236,12 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
             raise
         _start_anew(loop, loader, state)
         return True
-    record = loader._loaded["pass"]
-    count = count_delivered(record) if record else 0
+    place = Place(loader)
+    assert place.loaded is not None
+    record = place.loaded["unfinished"]
+    count = count_delivered(record)
     is_over = not record or count >= limit or (count > 0 and (was_last or not loop.restarting))
-    if record and is_longest and loader._loaded["shape"] != loader._unseal(state)["shape"]:
+    if record and is_longest and place.loaded["shape"] != place.content_of(state)["shape"]:
         # The epoch now has another number of batches, and Lightning ends it by that number.
         shift = (limit if is_over else count) - batches.current.ready
         for name in _COUNTERS:
@@ -259,23 +252,23 @@ def _resume(loop: Any, loader: Any, state: Any) -> bool:
 
 def _asks_for_next_epoch(loader: Any, state: Any) -> bool:
     """`loader.set_epoch` is the way past a state that cannot be continued."""
-    if loader._epochs.given is None:
+    if (counter := epoch_counter(loader)).given is None:
         return False
-    content = loader._unseal(state)
-    if not content["pass"] or loader._epochs.given != next_epoch_of(content):
+    content = Place(loader).content_of(state)
+    if not content["unfinished"] or counter.given != next_epoch_of(content):
         return False
-    loader._epochs.given = None
-    loader._begin_at(content["pass_count"])
+    counter.given = None
+    Place(loader).begin_at(content["epochs_started"])
     return True
 
 
 def _start_anew(loop: Any, loader: Any, state: Any) -> None:
     """Between epochs, another dataset or batch size is legitimate."""
     try:
-        content = loader._unseal(state)
+        content = Place(loader).content_of(state)
     except ValueError as error:
         return warnings.warn(f"{error} The loader starts anew.", stacklevel=2)
-    loader._succeed(content)
+    Place(loader).follow(content)
     if not loop.trainer.reload_dataloaders_every_n_epochs:
         warnings.warn(
             "The checkpoint's state is from a loader with another dataset, sampler or batch size. "

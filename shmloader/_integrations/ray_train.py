@@ -6,7 +6,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from shmloader._loader import DataLoader, options, when_built
+from shmloader._loader import DataLoader, epoch_counter, options, when_built
+from shmloader._resume import Place, StatefulDataLoader
 
 from .patching import Patch, obstacle_to_any
 from .rebuilding import rebuilt, would_lose_features
@@ -41,10 +42,9 @@ def _prepare(
 
 
 def _carry_place(source: Any, ours: Any) -> None:
-    """A state that `source` has loaded was fitted to a loader with no distributed sampler."""
-    epoch = source._epochs.given
-    if getattr(source, "_loaded", None) is not None:
-        ours._load(source._as_saved or source._loaded)
+    epoch = epoch_counter(source).given
+    if isinstance(source, StatefulDataLoader):
+        Place(ours).fit_again(source)
     if epoch is not None:
         ours.set_epoch(epoch)
 

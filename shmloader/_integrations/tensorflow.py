@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from shmloader._base import fields
 from shmloader._check import dry_run
 from shmloader._loader import next_epoch
-from shmloader._resume import StatefulDataLoader
+
+from .rebuilding import loaded_state_of
 
 _HOW_TO_PASS = (
     "Pass output_signature to to_tf_dataset: a tf.TensorSpec for each field, with None for each "
@@ -35,7 +36,9 @@ def to_tf_dataset(loader: DataLoader[Any], output_signature: Any = None) -> Any:
     if isinstance(output_signature, str) and output_signature != "dynamic":
         raise ValueError(f"output_signature is {output_signature!r}. {_HOW_TO_PASS}")
     epochs = _Epochs(loader)
-    resumes = (_loaded_state(loader) or {}).get("pass")  # Its first epoch is shorter.
+    resumes = (state := loaded_state_of(loader)) and state[
+        "unfinished"
+    ]  # Its first epoch is shorter.
     inferred = output_signature is None or isinstance(output_signature, str)
     if inferred:
         first = _restructure(epochs.peek(), _to_array)
@@ -94,15 +97,11 @@ class _Epochs:
         """If these change, the epoch that was begun is not the one that the user wants."""
         loader = self._loader
         epochs = next_epoch(loader), getattr(loader.dataset, "epoch", None)
-        return *epochs, _loaded_state(loader) is None
+        return *epochs, loaded_state_of(loader) is None
 
     def open(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
         return begun() if begun else iter(self._loader)
-
-
-def _loaded_state(loader: DataLoader[Any]) -> dict[str, Any] | None:
-    return loader._loaded if isinstance(loader, StatefulDataLoader) else None
 
 
 def _restructure(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import astuple
@@ -63,7 +64,10 @@ class EpochPlan:
     ) -> None:
         """The iterator has drawn its seed and started the sampler."""
         self._count_epoch(loader, next_epoch(loader), base_seed, rank)
-        self.tasks = enumerate(indices, epoch_counter(loader).skipped_batches)
+        # `enumerate` would call the iterator's `__iter__`, in which a sampler may start again.
+        self.tasks = enumerate(
+            map(next, itertools.repeat(indices)), epoch_counter(loader).skipped_batches
+        )
 
     def _count_epoch(self, loader: DataLoader[Any], epoch: int, seed: int, rank: int) -> None:
         self.epoch, self.options, counter = epoch, Options.of(loader), epoch_counter(loader)

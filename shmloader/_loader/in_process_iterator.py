@@ -13,12 +13,10 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, native, torch_private
-from shmloader._fetch import BatchRunner, CallerHost, NestedHost
+from shmloader._fetch import BatchRunner, CallerHost, NestedHost, dataset_state
 from shmloader._transport import BATCH, END, ERROR, Answer, Task
 
 from .delivery import Delivery, raise_error
@@ -135,13 +133,8 @@ class InProcessIterator(LoaderIterator):
 
 
 def _as_it_is_now(work: tuple[int, Any, Any]) -> tuple[int, Any, Any]:
-    """A sampler may fill the same container again for its next batch."""
     batch_index, indices, param = work
-    if isinstance(indices, torch.Tensor):
-        indices = indices.clone()
-    elif isinstance(indices, (list, dict, deque, np.ndarray)):
-        indices = copy.copy(indices)
-    return batch_index, indices, param
+    return batch_index, dataset_state.copy_of_indices(indices), param
 
 
 class _Threads:

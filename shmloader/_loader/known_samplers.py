@@ -31,13 +31,13 @@ _FIXED = (list, tuple, range, np.ndarray, torch.Tensor)
 _SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 
-def _is_known(sampler: Any) -> bool:
+def is_known(sampler: Any) -> bool:
     cls = type(sampler)
     return cls.__module__.partition(".")[0] in _LIBRARIES and cls.__name__ in _KNOWN
 
 
 def _inner_name(sampler: Any) -> str | None:
-    return _KNOWN[type(sampler).__name__] if _is_known(sampler) else None
+    return _KNOWN[type(sampler).__name__] if is_known(sampler) else None
 
 
 def layers(sampler: Any) -> list[Any]:
@@ -49,12 +49,12 @@ def layers(sampler: Any) -> list[Any]:
 def unknown_in(sampler: Any) -> Any:
     """The sampler that keeps this one's order from being computed, or None."""
     last = layers(sampler)[-1]
-    return None if _is_known(last) or type(last) in _FIXED else last
+    return None if is_known(last) or type(last) in _FIXED else last
 
 
 def clone(sampler: Any, generators: dict[int, Any]) -> Any:
     """A copy that can run without advancing the original. `generators` is a `deepcopy` memo."""
-    if not _is_known(sampler):
+    if not is_known(sampler):
         return sampler
     twin = copy.copy(sampler)
     if name := _inner_name(sampler):
@@ -66,7 +66,7 @@ def clone(sampler: Any, generators: dict[int, Any]) -> Any:
 
 def shuffles_from_global(sampler: Any) -> bool:
     last = layers(sampler)[-1]
-    shuffles = _is_known(last) and type(last).__name__ in _SHUFFLING
+    shuffles = is_known(last) and type(last).__name__ in _SHUFFLING
     return shuffles and last.generator in (None, torch.default_generator)
 
 

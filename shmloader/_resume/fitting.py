@@ -7,11 +7,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from shmloader._base import object_graph
-from shmloader._loader import DataLoader, options, sampler_chain
+from shmloader._loader import DataLoader, options
 
 from . import resizing
-from .record import way_on
-from .sampler_state import Samplers
+from .content import Content, way_on
+from .samplers import Samplers, length_of
 
 
 def shape_of(loader: DataLoader[Any], samplers: Samplers) -> dict[str, Any]:
@@ -22,13 +22,9 @@ def shape_of(loader: DataLoader[Any], samplers: Samplers) -> dict[str, Any]:
         found = (getattr(part, name, None) for part in samplers.chain)
         return next((int(value) for value in found if isinstance(value, int)), None)
 
-    try:
-        length = len(loader.dataset)  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError):
-        length = None
     return {
         "dataset kind": "iterable" if is_iterable else "map",
-        "dataset length": length,
+        "dataset length": length_of(loader.dataset),
         "batch size": inherited("batch_size"),
         "drop_last": bool(inherited("drop_last")),
         "number of replicas": inherited("num_replicas"),
@@ -38,11 +34,12 @@ def shape_of(loader: DataLoader[Any], samplers: Samplers) -> dict[str, Any]:
     }
 
 
-def fitted(state: dict[str, Any], loader: DataLoader[Any], now: dict[str, Any]) -> dict[str, Any]:
-    """The state for a loader of shape `now`. It raises if the state is from another loader."""
-    has_new_size = resizing.is_resized(state["shape"], loader, now)
+def fitted(state: Content, loader: DataLoader[Any], samplers: Samplers) -> Content:
+    """The state for this loader. It raises if the state is from another."""
+    now = shape_of(loader, samplers)
+    has_new_size = resizing.is_resized(state["shape"], loader, samplers, now)
     may_differ = [*resizing.MAY_DIFFER] if has_new_size else []
-    if object_graph.is_users(type(sampler_chain(loader)[-1])):
+    if object_graph.is_users(type(samplers.chain[-1])):
         may_differ.append("shuffle")  # It may make its shuffling samplers as it runs.
     for name, saved in state["shape"].items():
         if saved != now[name] and name not in may_differ:
@@ -57,29 +54,26 @@ def fitted(state: dict[str, Any], loader: DataLoader[Any], now: dict[str, Any]) 
             f"loader has num_workers={loader.num_workers}. Only a map-style dataset without a "
             "state of its own can resume on another number."
         )
-    return resizing.resize(state, loader, now) if has_new_size else state
+    return resizing.resize(state, loader, samplers, now) if has_new_size else state
 
 
-def require_repeatable(state: dict[str, Any], lost: str | None) -> None:
-    """`lost` is an attribute of the samplers that could not be brought back."""
-    cause = "Earlier epochs changed {}, and this loader cannot repeat that"
-    if lost is not None:
-        cause = cause.format(f"sampler{lost}")
-    elif state["stream_change"]:
-        cause = cause.format(f"dataset{state['stream_change']}")
-    elif state["set_epoch_varies"]:
-        cause = "The order that the sampler's set_epoch gives depends on its earlier calls"
+def refusal(state: Content, failure: str | None) -> ValueError:
+    """`failure` says how the samplers differ. Without one, a stream has changed itself."""
+    if failure is None:
+        cause = f"Earlier epochs changed dataset{state['stream_change']}, which cannot be repeated"
     else:
-        return
-    raise ValueError(
-        f"{cause}, so the order may differ from the saved run's. Give it a state_dict() and "
-        "load_state_dict(), or have it shuffle a copy, by an epoch that your loop sets. "
+        cause = f"The sampler {failure}"
+    return ValueError(
+        f"{cause}, so the run would not go on as the saved one. Give it state_dict() and "
+        "load_state_dict(), with all that decides its order and that your loop changes. "
         f"{way_on(state)} on a new loader, before the state is loaded."
     )
 
 
-def has_places_for_workers(state: dict[str, Any]) -> bool:
-    return any(state["snapshots"]) or (state["pass"] is not None and any(state["pass"]["counts"]))
+def has_places_for_workers(state: Content) -> bool:
+    return any(state["snapshots"]) or bool(
+        state["unfinished"] and any(state["unfinished"]["counts"])
+    )
 
 
 def is_automatic(loader: DataLoader[Any]) -> bool:

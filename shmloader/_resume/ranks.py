@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import resizing
-from .record import is_under_way, way_on
-from .sampler_state import Samplers
+from .content import Content, is_under_way, way_on, without_checksums
+from .samplers import Samplers
 
 
 def this_process() -> tuple[int, int]:
@@ -22,17 +22,18 @@ def this_process() -> tuple[int, int]:
 
 
 def adopt(
-    state: dict[str, Any],
+    state: Content,
     saved_shape: dict[str, Any],
     loader: DataLoader[Any],
-    rank: int,
-    size: int,
-) -> dict[str, Any]:
+    samplers: Samplers,
+    place: tuple[int, int],
+) -> Content:
     """The state for this rank. It raises if a part holds only for the rank that saved it."""
+    rank, size = place
     is_resized = state["world_size"] not in (None, size)
     if state["rank"] in (None, rank) and not is_resized:
         return state
-    samplers, record = Samplers(loader), state["pass"]
+    record = state["unfinished"]
     is_stream = isinstance(loader.dataset, IterableDataset)
     # accelerate deals out one order, on which its processes agree. Old states do not tell.
     is_common = samplers.processes() > 1 or state["world_size"] is None
@@ -43,13 +44,13 @@ def adopt(
         has_place = has_snapshots or (is_under_way(state) if is_resized else not is_common)
         reason = "each rank has its own place in an iterable dataset" if has_place else None
     elif is_resized:
-        is_known = is_plain or (record and record["processes"] > 1)
+        is_known = is_plain or (record and (record["processes"] or 1) > 1)
         reason = "the sampler's shares may differ" if is_under_way(state) and not is_known else None
     elif is_common or (saved_shape["number of replicas"] and is_plain and not has_snapshots):
         reason = None
     elif has_snapshots:
         reason = "each rank's copy of the dataset has a state of its own"
-    elif state["sampler_draws"] or not samplers.are_alike_in_all_ranks():
+    elif state["samplers"]["uses_globals"] or not samplers.are_alike_in_all_ranks():
         reason = "each rank's sampler has a state or random numbers of its own"
     else:
         reason = None
@@ -61,21 +62,19 @@ def adopt(
             f"{reason}. {cure}. {way_on(state)} on every rank, in place of loading the state."
         )
 
-    state = {**state, "rank": rank, "world_size": size}
     if record is not None:
-        state["pass"] = {**record, "digests": [None] * len(record["counts"])}
-        state["sampler_progress"] = {**state["sampler_progress"], "crc": None}
-    if history := state["sampler_history"]:
-        state["sampler_history"] = {**history, "crc": None}
+        record = {**record, "digests": [None] * len(record["counts"])}
+    state = {**state, "rank": rank, "world_size": size, "unfinished": record}
+    state["samplers"] = without_checksums(state["samplers"])
     if is_resized and not is_under_way(state):
         state = _without_seeds(state, is_stream)
     return state
 
 
-def _without_seeds(state: dict[str, Any], is_stream: bool) -> dict[str, Any]:
+def _without_seeds(state: Content, is_stream: bool) -> Content:
     """Ranks that were seeded apart would otherwise all draw the samples of one."""
     if not is_stream:
         return {**state, "global_seeds": None}
-    count = state["pass_count"] - (state["pass"] is not None)
-    seeds: dict[str, Any] = dict.fromkeys(("generator", "global_seeds", "workers", "pass"))
-    return {**state, **seeds, "dataset_generators": {}, "pass_count": count}
+    count = state["epochs_started"] - (state["unfinished"] is not None)
+    state = {**state, "generator": None, "global_seeds": None, "workers": None, "unfinished": None}
+    return {**state, "dataset_generators": {}, "epochs_started": count}

@@ -22,8 +22,17 @@ from torch.utils.data import (
 from shmloader._fetch import digests
 from shmloader._migration import UNKNOWN_ORDER
 
-from .record import way_on
-from .sampler_state import Samplers
+from .content import (
+    Content,
+    EpochRecord,
+    Resized,
+    Run,
+    SamplerRecord,
+    run_of,
+    way_on,
+    without_checksums,
+)
+from .samplers import Samplers
 
 # The parts of a state's shape that may differ. A single process shuffles with another sampler.
 MAY_DIFFER = ("number of replicas", "batch size", "shuffle")
@@ -56,8 +65,12 @@ def describe_order(loader: DataLoader[Any], samplers: Samplers, seed: int) -> di
     return {"seed": seed if samplers.shuffling else None, "drops_tail": False}
 
 
-def rest_of_epoch(loader: DataLoader[Any], samplers: Samplers, record: dict[str, Any]) -> list[int]:
-    """This rank's indices, in an epoch that was resized."""
+def rest_of_epoch(
+    loader: DataLoader[Any], samplers: Samplers, record: EpochRecord
+) -> list[int] | None:
+    """This rank's indices, if the epoch was resized."""
+    if record["resized"] is None:
+        return None
     if (sampler := plain_sampler(loader, samplers)) is None:
         raise ValueError("This state was resized, and needs one of torch's own samplers to go on.")
     order = _order(len(loader.dataset), record["order"]["seed"])  # type: ignore[arg-type]
@@ -65,31 +78,39 @@ def rest_of_epoch(loader: DataLoader[Any], samplers: Samplers, record: dict[str,
     return _deal(order[record["resized"]["samples"] :], replicas, rank, record["order"])
 
 
-def is_resized(saved: dict[str, Any], loader: DataLoader[Any], now: dict[str, Any]) -> bool:
+def is_resized(
+    saved: dict[str, Any], loader: DataLoader[Any], samplers: Samplers, now: dict[str, Any]
+) -> bool:
     """Takes the state's shape and the loader's."""
     if all(saved[name] == now[name] for name in MAY_DIFFER[:2]):
         return False
     if saved["number of replicas"] or now["number of replicas"]:
         return True
-    return (
-        saved["shuffle"] == now["shuffle"] and plain_sampler(loader, Samplers(loader)) is not None
-    )
+    return saved["shuffle"] == now["shuffle"] and plain_sampler(loader, samplers) is not None
 
 
-def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]) -> dict[str, Any]:
+def resize(
+    state: Content, loader: DataLoader[Any], samplers: Samplers, shape: dict[str, Any]
+) -> Content:
     """The state as `loader`, which has this shape, would have saved it."""
-    samplers, record = Samplers(loader), state["pass"]
-    saved_epochs = (epoch for epoch in state["sampler_epochs"] if epoch is not None)
-    epoch = next(saved_epochs, state["last_epoch"] or 0)
-    epochs = [now if now is None else epoch for now in samplers.epochs()]
+    record, saved = state["unfinished"], state["samplers"]
+    run = run_of(record, saved)
+    now = run["start"] if run else saved["now"]
+    assert now is not None  # It is unknown only while a run draws.
+    epoch = next((each for each in now["epochs"] if each is not None), state["last_epoch"] or 0)
+    epochs = [each if each is None else epoch for each in samplers.epochs()]
+    if record is None and [n is None for n in epochs] == [n is None for n in now["epochs"]]:
+        epochs = now["epochs"]
     # Another size may come with another kind of sampler.
-    lost = samplers.without_owner(state["sampler_generators"])
-    kept = {path: each for path, each in state["sampler_generators"].items() if path not in lost}
-    state = {**state, "sampler_generators": kept}
-    result = {**state, "shape": shape, "sampler_epochs": epochs}
+    generators = (saved["now"] or now)["generators"]
+    lost = samplers.without_owner(generators)
+    kept = {path: each for path, each in generators.items() if path not in lost}
+    fitted: SamplerRecord = {
+        **without_checksums(saved),
+        "now": {**now, "epochs": epochs, "generators": kept},
+    }
     if record is None:
-        is_alike = [each is None for each in epochs] == [e is None for e in state["sampler_epochs"]]
-        return {**state, "shape": shape} if is_alike else result
+        return {**state, "shape": shape, "samplers": fitted}
 
     def refuse(reason: str) -> ValueError:
         sizes = [
@@ -115,7 +136,7 @@ def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]
         )
     for order in _possible_orders(record, sampler, epoch):
         indices = _order(shape["dataset length"], order["seed"])
-        if (done := _samples_done(record, state["shape"], order, indices)) is not None:
+        if (done := _samples_done(record, run, state["shape"], order, indices)) is not None:
             break
     else:
         raise refuse("the order that it had cannot be repeated here")
@@ -126,19 +147,18 @@ def resize(state: dict[str, Any], loader: DataLoader[Any], shape: dict[str, Any]
     )
     # The batches are numbered so that the epoch ends where a whole one would.
     first = whole - left
-    start: dict[str, Any] = {"states": [], "generators": {}}
-    result["pass"] = {
-        **record,
-        "sampler_epochs": epochs,
-        "order": order,
-        "resized": {"samples": done, "crc": _crc(indices[:done]), "first_batch": first},
-        "next": first,
-        "mark": {"position": first, "crc": 0, "start": start, "later": None, "only_ints": False},
+    resized: Resized = {"samples": done, "crc": _crc(indices[:done]), "first_batch": first}
+    calls = [*run["calls"], *saved["calls"]] if run else saved["calls"]
+    return {
+        **state,
+        "shape": shape,
+        "epochs_started": record["epoch"] + 1,
+        "unfinished": {**record, "order": order, "resized": resized, "next": first},
+        "samplers": {**fitted, "journal": [], "run": None, "calls": calls},
     }
-    return {**result, "pass_count": record["epoch"] + 1, "sampler_states": []}
 
 
-def _possible_orders(record: dict[str, Any], sampler: Any, epoch: int) -> Iterator[dict[str, Any]]:
+def _possible_orders(record: EpochRecord, sampler: Any, epoch: int) -> Iterator[dict[str, Any]]:
     if record["order"] != UNKNOWN_ORDER:
         yield record["order"]
         return
@@ -147,20 +167,24 @@ def _possible_orders(record: dict[str, Any], sampler: Any, epoch: int) -> Iterat
 
 
 def _samples_done(
-    record: dict[str, Any], shape: dict[str, Any], order: dict[str, Any], indices: list[int]
+    record: EpochRecord,
+    run: Run | None,
+    shape: dict[str, Any],
+    order: dict[str, Any],
+    indices: list[int],
 ) -> int | None:
     """How much of `indices` all ranks have had. None if that was not the record's order."""
-    before = record.get("resized", {"samples": 0, "crc": 0, "first_batch": 0})
+    before = record["resized"] or Resized(samples=0, crc=0, first_batch=0)
     offset, batches = before["samples"], record["next"] - before["first_batch"]
-    replicas, each = shape["number of replicas"] or 1, batches * (shape["batch size"] or 1)
-    rest = indices[offset:]
-    shares = (_deal(rest, replicas, rank, order) for rank in range(replicas))
-    share = next((s for s in shares if _crc(s[:each]) == record["mark"]["crc"]), None)
+    replicas, size = shape["number of replicas"] or 1, shape["batch size"] or 1
+    drawn, crc = (run["drawn"], run["crc"]) if run else (0, 0)
+    shares = (_deal(indices[offset:], replicas, rank, order) for rank in range(replicas))
+    share = next((each for each in shares if crc in (None, _crc(each[: drawn * size]))), None)
     if share is None or _crc(indices[:offset]) != before["crc"]:
         return None
     # After the last batch, what drop_last has left out stays out.
     is_over = batches >= _batch_count(len(share), shape)
-    return len(indices) if is_over else int(offset + each * replicas)
+    return len(indices) if is_over else int(offset + batches * size * replicas)
 
 
 def _crc(indices: list[int]) -> int:

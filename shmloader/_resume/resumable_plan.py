@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,22 +13,21 @@ from shmloader._loader import EpochPlan, epoch_counter
 from shmloader._transport import Start
 
 from . import resizing
-from .record import Record, Snapshots
-from .sampler_run import SamplerRun
-from .sampler_state import Samplers
+from .content import Content, EpochRecord, Snapshots, Workers, first_undelivered
+from .sampler_log import SamplerLog
 
 
 class ResumablePlan(EpochPlan):
     def __init__(
         self,
-        record: Record,
+        record: EpochRecord,
         snapshots: Snapshots,
-        workers: dict[str, Any] | None,
-        loaded_state: dict[str, Any] | None,
+        workers: Workers | None,
+        loaded_state: Content | None,
+        log: SamplerLog,
         snapshot_every: int,
         on_open: Callable[[Any, ResumablePlan], None],
     ) -> None:
-        """`workers` is the seed and the generators of persistent workers."""
         self.seed = workers["seed"] if workers and workers["seed"] else record["seed"]
         self.workers = workers
         self.bad_count = record["bad_samples"]
@@ -37,57 +35,47 @@ class ResumablePlan(EpochPlan):
         # Replaced whole and never changed, so that a signal handler can save it at any moment.
         self._place = record, snapshots + [None] * (self._lanes - len(snapshots))
         self._snapshot_every = snapshot_every
-        self._on_open = on_open
+        self._on_open, self._log = on_open, log
         self._to_load = set(range(self._lanes)) if loaded_state is not None else set()
         # Until the loop takes something from this epoch, another iter() starts from the same state.
         self.unused_state = loaded_state
         self.finished = False
         self.stream_change: str | None = None  # An attribute that a stream changed as it started.
-        self.samplers: Samplers | None = None  # As they were found once they had started.
         self._failures: list[tuple[int, int]] = []
 
     def open(
         self, loader: DataLoader[Any], indices: Iterator[Any], base_seed: int, rank: int
     ) -> None:
-        (record, snapshots), samplers = self._place, Samplers(loader)
-        now: Record = {
-            "rank": rank,
-            "sampler_rank": samplers.rank(),
-            "processes": samplers.processes(),
-        }
-        if record["processes"] not in (None, now["processes"]):
+        (record, snapshots), samplers = self._place, self._log.samplers
+        processes = samplers.processes()
+        if record["processes"] not in (None, processes):
             raise ValueError(
                 f"The state was saved within an epoch that accelerate had dealt out to "
-                f"{record['processes']} processes, and cannot go on exactly on {now['processes']}. "
+                f"{record['processes']} processes, and cannot go on exactly on {processes}. "
                 "Finish that epoch on the old number. To go on from the next epoch, call "
                 f"loader.set_epoch({record['epoch'] + 1})."
             )
         self._count_epoch(loader, record["epoch"], record["seed"], rank)
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self._skipped = epoch_counter(loader).skipped_batches
-        # Another rank's state has the checksums of other indices.
-        is_own = all(record[key] == now[key] for key in ("rank", "sampler_rank"))
-        if record["mark"] is None:
-            now["order"] = resizing.describe_order(loader, samplers, record["seed"] + 1)
-        self._place = {**record, **now}, snapshots
-        rest = resizing.rest_of_epoch(loader, samplers, record) if "resized" in record else None
-        self.run = SamplerRun(samplers, record, self._snapshot_every, is_own, rest)
-        saved_generators = self.unused_state["sampler_generators"] if self.unused_state else {}
+        if record["processes"] is None:
+            order = resizing.describe_order(loader, samplers, record["seed"] + 1)
+            record = {**record, "order": order}
+        self._place = {**record, "rank": rank, "processes": processes}, snapshots
         if self._is_iterable:
-            self._open_stream(loader, samplers)
+            self._open_stream(loader)
         else:
-            self._open_map(loader, samplers)
+            self._open_map(loader)
         self._on_open(loader, self)
-        if self.unused_state is not None and not self._is_iterable:
-            # Now, so that a sampler that cannot repeat itself fails the call of iter().
-            self.run.expect_owners(saved_generators)
-            self.tasks = itertools.chain(list(itertools.islice(self.tasks, 1)), self.tasks)
 
-    def _open_map(self, loader: DataLoader[Any], samplers: Samplers) -> None:
+    def _open_map(self, loader: DataLoader[Any]) -> None:
+        samplers = self._log.samplers
         record, has_state = self._place[0], dataset_state.is_stateful(loader.dataset)
+        rest, skipped = resizing.rest_of_epoch(loader, samplers, record), self._skipped
+        tasks = self._log.tasks(record, self._snapshot_every, rest)
+        self.tasks = ((position + skipped, indices) for position, indices in tasks)
+        self.first_lane = first_undelivered(record) % self._lanes
         self._snapshot_every = int(has_state)
-        self.first_lane = _frontier(record) % self._lanes
-        self.tasks = _undelivered(self.run, record, self._skipped)
         if self.bad_count and resizing.plain_sampler(loader, samplers) is None:
             self.bad_that_may_recur = self.bad_count
         self._seeds_held = False
@@ -96,19 +84,16 @@ class ResumablePlan(EpochPlan):
             self._seed_key = self._seed_key or (record["seed"], samplers.rank(), self.epoch)
             self._seeds_held = True
 
-    def _open_stream(self, loader: DataLoader[Any], samplers: Samplers) -> None:
-        record, snapshots = self._place
+    def _open_stream(self, loader: DataLoader[Any]) -> None:
+        (record, snapshots), samplers = self._place, self._log.samplers
         self._sent, self.first_lane = list(record["counts"]), record["next_worker"]
         self.tasks = enumerate(samplers.chain[0])
         self._placeholders = next(iter(samplers.chain[0]))
         if any(record["counts"]) and not any(snapshots):
             _warn_if_stateless(loader.dataset, sum(record["counts"]))
 
-    def place(self) -> tuple[Record, Snapshots]:
-        marks = dict(self.run.marks)  # First: a mark goes only after the place has passed it.
-        record, snapshots = self._place
-        nearest = marks[max(position for position in marks if position <= _frontier(record))]
-        return {**record, "mark": None if self._is_iterable else nearest}, snapshots
+    def place(self) -> tuple[EpochRecord, Snapshots]:
+        return self._place
 
     @property
     def snapshots(self) -> Snapshots:
@@ -158,8 +143,8 @@ class ResumablePlan(EpochPlan):
         self._count(batch_index, lane, snapshot)
 
     def _count(self, batch_index: int, lane: int, snapshot: dict[str, Any] | None) -> None:
-        record, snapshots = {**self._place[0], "bad_samples": self.bad_count}, self._place[1]
-        position = batch_index - self._skipped
+        record: EpochRecord = {**self._place[0], "bad_samples": self.bad_count}
+        snapshots, position = self._place[1], batch_index - self._skipped
         if self._is_iterable and lane >= 0:
             record["counts"] = _with(record["counts"], lane, record["counts"][lane] + 1)
             record["next_worker"] = (lane + 1) % self._lanes
@@ -172,11 +157,10 @@ class ResumablePlan(EpochPlan):
             snapshots = _with(snapshots, lane, snapshot)
         self._place, self.unused_state = (record, snapshots), None
         if not self._is_iterable and batch_index >= 0:
-            # Only the first batch that is missing, now or later, can need its mark.
-            self.run.marks.pop(position, None)
+            self._log.delivered(record, position)
 
     def _note_report(
-        self, record: Record, lane: int, report: dict[str, Any]
+        self, record: EpochRecord, lane: int, report: dict[str, Any]
     ) -> dict[str, Any] | None:
         """Enters a stream's report in `record`. Returns the lane's new snapshot, if it has one."""
         record["digests"] = _with(record["digests"], lane, report["digest"])
@@ -196,7 +180,7 @@ class ResumablePlan(EpochPlan):
 
     def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
         self._failures = [failure for failure in self._failures if failure[1] != lane]
-        record, snapshots = dict(self._place[0]), self._place[1]
+        record, snapshots = self._place[0].copy(), self._place[1]
         report = snapshot or {"digest": {}, "generators": {}, "snapshot": None}
         self.stream_change = self.stream_change or report.get("change")
         last = report["snapshot"] or {"ended": True, "earlier_pass": False}
@@ -207,26 +191,14 @@ class ResumablePlan(EpochPlan):
         self.finished, self.unused_state = True, None
 
 
-def lasting_workers(workers: dict[str, Any], record: Record) -> dict[str, Any]:
+def lasting_workers(workers: Workers, record: EpochRecord) -> Workers:
     """A plan's `workers` for the epoch after that of `record`."""
     pairs = zip(workers["generators"], record["generators"], strict=True)
     return {**workers, "generators": [before | now for before, now in pairs]}
 
 
-def _frontier(record: Record) -> int:
-    return int(min(record["missing"], default=record["next"]))
-
-
 def _with(items: list[Any], position: int, item: Any) -> list[Any]:
     return [*items[:position], item, *items[position + 1 :]]
-
-
-def _undelivered(run: SamplerRun, record: Record, skipped: int) -> Iterator[tuple[int, Any]]:
-    for position, indices in run:
-        if position >= record["next"] or position in record["missing"]:
-            yield position + skipped, indices
-        else:
-            del run.marks[position]
 
 
 def _warn_if_stateless(dataset: Any, batches: int) -> None:

@@ -1,181 +1,192 @@
-"""Iterates a StatefulDataLoader's samplers so that an epoch can be continued from any batch."""
+"""Reads one epoch from a loader's samplers, with seeds of its own, and keeps a checksum of it."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import itertools
+import struct
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler
 
-from shmloader._base import seeding
+from shmloader._base import rng, seeding
 from shmloader._fetch import dataset_state, digests
 
-from .record import Record
-from .sampler_state import Samplers, Shuffler
+from .content import Probe, Run, SamplerSnapshot
+from .samplers import Samplers, Shuffler, are_equal
 
-Snapshot = dict[str, Any]
-
-
-def checksum_of(attributes: digests.Digest) -> int | None:
-    """None if one of them cannot be read."""
-    if digests.UNKNOWN in attributes.values():
-        return None
-    return digests.extend_by_indices(0, list(attributes.values()))
+_CHUNK = 1 << 16  # Indices that a replay reads at once.
 
 
 class SamplerRun:
-    """One epoch of the samplers. A mark says how to get back to just before a given batch.
-
-    It has the samplers as they were at the `start`, perhaps a `later` snapshot, and a checksum of
-    the indices so far, by which a sampler that does not repeat itself is noticed.
-    """
+    """`iter` is called on the sampler once, at the first draw. It may be its own iterator."""
 
     def __init__(
-        self, samplers: Samplers, record: Record, every: int, verify: bool, rest: list[int] | None
+        self,
+        samplers: Samplers,
+        run: Run,
+        start: SamplerSnapshot | None = None,
+        indices: list[int] | None = None,
     ) -> None:
-        """`rest` replaces the sampler's indices in an epoch that was resized."""
-        self._samplers, self._record, self._every, self._rest = samplers, record, every, rest
-        self._verify = verify
-        mark = record["mark"]
-        if mark is None:
-            start = {"states": samplers.states(), "generators": samplers.generators()}
-            mark = {"position": 0, "crc": 0, "start": start, "later": None, "only_ints": False}
-        self._first = mark
-        self._ownerless: dict[str, str] = {}
-        self._private: seeding.PrivateGenerators | None = None
-        self.marks: dict[int, dict[str, Any]] = {mark["position"]: mark}
-        self.exhausted = False
-        self.generators_at_start = mark["start"]["generators"]
-        self.progress = 0, 0  # How many tasks the samplers have given, and their checksum.
-        self.attributes_at_start: int | None = None  # Their checksum, once the run has begun.
-        # An attribute that they have changed as they ran, and the checksum of all since.
-        self.change: tuple[str, int | None] | None = None
+        """It takes the seeds of `run`, and from `start` the iterator and the global generators.
 
-    def expect_owners(self, generators: dict[str, str]) -> None:
-        """Takes those of a state. A sampler may make one of them only when it starts."""
-        resumes = self._record["mark"] is not None
-        saved = self._first["start"]["generators"] if resumes else generators
-        self._ownerless = self._samplers.without_owner(saved)
-        if not resumes:
-            self._first["start"]["generators"] |= self._ownerless
-
-    def has_drawn(self) -> bool:
-        """Whether the samplers have used the global generators."""
-        return self._private is not None and self._private.were_used()
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        first = self._first
-        goal, later = first["position"], first["later"]
-        before = self._samplers.attributes()
-        self.attributes_at_start = checksum_of(before)
-        pulled = self._open(later) if later else []
-        # A sampler's state need not say how far it is. Then it goes on with another batch.
-        if not pulled or (self._verify and self._extend(0, pulled[0]) != later["next_crc"]):
-            later, pulled = None, self._open_at_start()
-        if later:
-            position, crc = later["position"], later["crc"]
-        else:
-            position, crc = 0 if self._rest is None else self._record["resized"]["first_batch"], 0
-        self._note_changes(before)
-        while pulled:
-            self.progress = position, crc = position + 1, self._extend(crc, pulled[0])
-            if self._verify and position == goal and crc != first["crc"]:
-                raise self._other_order()
-            if position >= goal:
-                self.marks[position] = {**first, "position": position, "crc": crc, "later": later}
-            if position > goal:
-                yield position - 1, pulled[0]
-            is_due = self._every and position >= goal and position % self._every == 0
-            snapshot = self._snapshot() if is_due else None
-            pulled = self._pull()
-            # A snapshot counts only if a batch follows: at its end, a sampler may have rewound.
-            if snapshot and pulled:
-                later = {**snapshot, "position": position, "crc": crc}
-                later["next_crc"] = self._extend(0, pulled[0])
-                if position in self.marks:
-                    self.marks[position] = {**self.marks[position], "later": later}
-        if self._verify and position < goal:
-            raise self._other_order()
-        self._note_changes(before)
-        self.exhausted = True
-
-    def _note_changes(self, before: digests.Digest) -> None:
-        now = self._samplers.attributes()
-        changed = (
-            path for path, crc in now.items() if crc == digests.UNKNOWN or before.get(path) != crc
-        )
-        path = next(itertools.chain(changed, sorted(before.keys() - now.keys())), None)
-        self.change = None if path is None else (path, checksum_of(now))
-
-    def _extend(self, crc: int, indices: Any) -> int:
-        return digests.extend_by_indices(crc, indices, self._first["only_ints"])
-
-    def _open_at_start(self) -> list[Any]:
-        start = self._first["start"]
-        epochs = self._samplers.epochs() if self._ownerless else []
-        pulled = self._open(start if self._record["mark"] else None)
-        if not self._ownerless:
-            return pulled
-        self._samplers = self._samplers.found_again()
-        if lost := self._samplers.without_owner(self._ownerless):
-            epoch = self._record["epoch"] + (self._record["mark"] is not None)
-            raise ValueError(
-                f"The state has the random generator sampler{next(iter(lost))}, which this "
-                "loader's sampler lacks, so its order cannot be repeated. Use the sampler that "
-                f"saved it. To go on from the next epoch, call loader.set_epoch({epoch}) on a new "
-                "loader, in place of loading the state."
-            )
-        self._samplers.set_epochs(epochs)
-        return self._open(start)
-
-    def _open(self, snapshot: Snapshot | None) -> list[Any]:
-        """Starts the samplers, and pulls the first task."""
-        samplers = self._samplers
+        `indices` replaces the sampler's in an epoch that was resized.
+        """
+        self._samplers, self._version, self._indices = samplers, run["version"], indices
+        self._saved_iterator = start and start["own_iterator"]
+        self.drawn, self.crc, self.has_ended = 0, 0, False
+        self.undelivered: dict[int, Any] = {}  # The indices of batches, by their number in the run.
+        self.offset = 0  # The position in the epoch of its first batch.
+        # For a sampler that goes on from a loaded state.
+        self.goes_on_once = False  # Whether the place that it was given waits for this run.
+        self.most_indices: int | None = None
+        self.must_not_end = False
         self._shuffler = Shuffler(torch.get_default_device())
-        self._shuffler.manual_seed(self._record["seed"] + 1)
-        if samplers.may_draw and self._record["global_seeds"]:
-            self._private = seeding.PrivateGenerators(self._record["global_seeds"])
-        if snapshot is not None:
-            samplers.set_generators(snapshot["generators"])
-            samplers.set_states(snapshot["states"], finished="position" not in snapshot)
-        outer = samplers.chain[0]
-        self._inner = outer.sampler if type(outer) is BatchSampler else outer
-        with samplers.shuffling_from(self._shuffler), self._private or contextlib.nullcontext():
-            self._source = self._tasks = iter(self._inner if self._rest is None else self._rest)
-        if snapshot is not None and "iterator" in snapshot:
-            dataset_state.load(self._source, snapshot["iterator"])
-        if self._inner is not outer:
-            self._tasks = iter(BatchSampler(self._source, outer.batch_size, outer.drop_last))
-        return self._pull()
+        self._shuffler.manual_seed(run["seed"] + 1)
+        self.private: seeding.PrivateGenerators | None = None
+        if samplers.may_draw and run["global_seeds"]:
+            self.private = seeding.PrivateGenerators(run["global_seeds"])
+            self.private.load(start["generators"] if start else {})
+        self._iterator: Any = None
+        self._items: Iterator[Any] | None = None
 
-    def _pull(self) -> list[Any]:
-        """The next task, or nothing."""
-        private = self._private or contextlib.nullcontext()
-        with self._samplers.shuffling_from(self._shuffler), private:
-            return list(itertools.islice(self._tasks, 1))
-
-    def _snapshot(self) -> Snapshot | None:
-        """None unless the sampler that is being read, or its iterator, has all of its state."""
-        source: Any = self._source
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Iterator[Any]]:
         samplers = self._samplers
-        has_state = dataset_state.is_stateful(source) or dataset_state.is_stateful(self._inner)
-        if not has_state or self.has_drawn():
-            return None
-        snapshot: Snapshot = {"states": samplers.states(), "generators": samplers.generators()}
-        if dataset_state.is_stateful(source) and source is not self._inner:
-            snapshot["iterator"] = copy.deepcopy(source.state_dict())
+        with samplers.shuffling_from(self._shuffler), self.private or contextlib.nullcontext():
+            if self._items is None:
+                self._iterator = iter(samplers.source if self._indices is None else self._indices)
+                if self._saved_iterator:
+                    dataset_state.load(self._iterator, self._saved_iterator["iterator"])
+                # islice and `for` would call the iterator's `__iter__`, in which it may rewind.
+                items = map(next, itertools.repeat(self._iterator))
+                self._items = itertools.islice(items, self.most_indices)
+            yield self._items
+
+    def open(self) -> None:
+        with self._reading():
+            pass
+
+    def draw(self) -> list[Any]:
+        """The next batch's indices in a list, which at the end is empty."""
+        if self.has_ended:
+            return []
+        with self._reading() as items:
+            drawn = self._draw(items)
+        self.goes_on_once = False
+        if drawn:
+            self.undelivered[self.drawn - 1] = dataset_state.copy_of_indices(drawn[0])
+        elif self.must_not_end:
+            raise ValueError(
+                "The sampler's state does not say how far it was, so this resumed epoch had too "
+                "many batches. Add its position to its state_dict(), or give it a length."
+            )
+        return drawn
+
+    def draw_with_probe(
+        self, before: SamplerSnapshot, state_moves: bool | None
+    ) -> tuple[Probe | None, bool | None]:
+        """Also finds out `state_moves`, if that is not known yet."""
+        number, crc = self.drawn, self.crc
+        if not (drawn := self.draw()):
+            return None, state_moves
+        if state_moves is None:
+            state_moves = not are_equal(before["states"], self._samplers.states())
+        probe: Probe = {
+            "drawn": number,
+            "crc": crc,
+            "snapshot": before,
+            "next_crc": self.extend(0, drawn[0]),
+            "next_generators": self.generators_crc(),
+        }
+        return probe, state_moves
+
+    def use_up_loaded_place(self) -> None:
+        """For a run that is left before it has drawn. The next epoch must not get its place."""
+        generators, epochs = self._samplers.generators(), self._samplers.epochs()
+        with self._reading() as items:
+            next(items, None)
+        self._samplers.set_epochs(epochs, by_attribute=True)
+        self._samplers.set_generators(generators)
+        self.goes_on_once = False
+
+    def _draw(self, items: Iterator[Any]) -> list[Any]:
+        size = self._samplers.batch_size
+        drawn = list(itertools.islice(items, size or 1))
+        if size:
+            self.has_ended = len(drawn) < size
+            is_dropped = self.has_ended and self._samplers.chain[0].drop_last
+            drawn = [drawn] if drawn and not is_dropped else []
+        if drawn:
+            self.drawn, self.crc = self.drawn + 1, self.extend(self.crc, drawn[0])
+        else:
+            self.has_ended = True
+        return drawn
+
+    def skip_to(self, drawn: float) -> None:
+        """Draws and drops batches, at little more than the sampler's own cost."""
+        if self.drawn >= drawn or self.has_ended:
+            return
+        with self._reading() as items:
+            size = self._samplers.batch_size
+            if size is None and type((self._draw(items) or [None])[0]) is int:
+                size = 1
+            while self.drawn < drawn and not self.has_ended:
+                if size is None:
+                    self._draw(items)
+                else:
+                    self._skip_chunk(items, size, int(min(drawn - self.drawn, _CHUNK // size + 1)))
+
+    def _skip_chunk(self, items: Iterator[Any], size: int, count: int) -> None:
+        chunk = list(itertools.islice(items, count * size))
+        self.has_ended, is_batched = (
+            len(chunk) < count * size,
+            self._samplers.batch_size is not None,
+        )
+        if is_batched and self._samplers.chain[0].drop_last:
+            del chunk[len(chunk) - len(chunk) % size :]
+        batches = range(0, len(chunk), size)
+        self.drawn += len(batches)
+        try:
+            self.crc = zlib.crc32(struct.pack(f"{len(chunk)}q", *chunk), self.crc)
+        except (struct.error, TypeError):
+            for at in batches:
+                self.crc = self.extend(self.crc, chunk[at : at + size] if is_batched else chunk[at])
+
+    def extend(self, crc: int, indices: Any) -> int:
+        return digests.extend_by_indices(crc, indices, self._version)
+
+    @property
+    def uses_globals(self) -> bool:
+        return self.private is not None and bool(self.private.used())
+
+    @property
+    def has_own_iterator(self) -> bool:
+        """Whether the iterator has a state that is not the sampler's."""
+        is_apart = self._iterator is not self._samplers.source
+        return is_apart and dataset_state.is_stateful(self._iterator)
+
+    @property
+    def may_have_place(self) -> bool:
+        """Whether a state could say how far it is. Around another sampler, it may be ahead."""
+        return self.has_own_iterator or dataset_state.is_stateful(self._samplers.source)
+
+    def snapshot(self) -> SamplerSnapshot:
+        snapshot = self._samplers.snapshot()
+        if self.has_own_iterator:
+            snapshot["own_iterator"] = {"iterator": copy.deepcopy(self._iterator.state_dict())}
+        if self.private and self.may_have_place:
+            snapshot["generators"] |= self.private.dump()
         return snapshot
 
-    def _other_order(self) -> ValueError:
-        epoch = self._record["epoch"]
-        return ValueError(
-            "The sampler gives another order than before the state was saved, so the rest of "
-            f"epoch {epoch} would repeat some samples and lose others. Have it shuffle in "
-            "__iter__, from a global generator or from one that is its attribute, or give it "
-            "state_dict() and load_state_dict(). To go on from the next epoch, call "
-            f"loader.set_epoch({epoch + 1})."
-        )
+    def generators_crc(self) -> int:
+        generators = self._samplers.generators() | (self.private.dump() if self.private else {})
+        return zlib.crc32("".join(sorted(generators.values())).encode())
+
+
+def all_generators(samplers: Samplers) -> dict[str, Any]:
+    """Those that a `set_epoch` may draw from."""
+    return samplers.held | rng.BY_NAME

@@ -2,6 +2,7 @@
 
 torch.distributed.checkpoint takes mappings apart, and keeps one copy of a key that several ranks
 save. So a rank's content is inside a tuple, which it leaves whole, under a key that names the rank.
+Its cached staging needs the same shape at every save, so that tuple holds only text and a number.
 """
 
 from __future__ import annotations
@@ -10,16 +11,18 @@ import copy
 import json
 import re
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 from shmloader import _migration
 
+from . import users_objects
+from .content import VERSION, Content
+
 FORMAT = "shmloader"
-VERSION = 3
 
 # The values under these keys are the user's own states, of any type.
-_USERS_KEYS = ("dataset", "iterator", "sampler")
+_USERS_KEYS = ("dataset", "iterator", "sampler", "indices")
 _TORCHDATA_KEYS = ("_snapshot", "_num_yielded", "_index_sampler_state", "_sampler_iter_yielded")
 
 
@@ -38,28 +41,45 @@ def is_state(value: Any) -> bool:
     )
 
 
-def seal(content: dict[str, Any], rank: int) -> dict[str, Any]:
-    entry = copy.deepcopy(content), _checksum(content)
+def seal(content: Content, rank: int) -> dict[str, Any]:
+    objects: list[Any] = []
+
+    def set_apart(value: Any) -> int:
+        objects.append(value)
+        return len(objects) - 1
+
+    text = json.dumps(_with_users_parts(content, set_apart))
+    pickled = users_objects.dumps(objects)
+    entry = text, zlib.crc32((text + pickled).encode()), pickled
     return {"format": FORMAT, "version": VERSION, key_of(rank): entry}
 
 
-def unseal(state: Any, rank: int) -> dict[str, Any]:
+def unseal(state: Any, rank: int) -> Content:
     """The content of `rank`, or else of the lowest rank. Keys that are not ours are ignored."""
     version = _version_of(state)
     try:
-        if version == VERSION:
+        if version in (3, VERSION):
             ranks = ranks_in(state)
-            content, checksum = state[key_of(rank if rank in ranks else ranks[0])]
+            entry = state[key_of(rank if rank in ranks else ranks[0])]
         else:
-            content, checksum = _migration.entry_of_state(state)
-        is_whole = _checksum(content) == checksum
-    except (LookupError, TypeError, ValueError):
+            entry = _migration.entry_of_state(state)
+        if version == VERSION:
+            text, checksum, pickled = entry
+            checked = text + pickled
+        else:
+            old, checksum = entry
+            checked = json.dumps(_with_users_parts(old, lambda _: None), sort_keys=True)
+        is_whole = zlib.crc32(checked.encode()) == checksum
+    except (LookupError, TypeError, ValueError, AttributeError):
         is_whole = False
     if not is_whole:
         raise ValueError(
             "This state is damaged: a part is missing, or has changed since it was saved."
         )
-    return _migration.upgrade_content(copy.deepcopy(content))
+    if version != VERSION:
+        return cast(Content, _migration.upgrade_content(copy.deepcopy(old)))
+    objects = users_objects.loads(pickled)
+    return cast(Content, _with_users_parts(json.loads(text), objects.__getitem__))
 
 
 def _version_of(state: Any) -> Any:
@@ -81,11 +101,12 @@ def _version_of(state: Any) -> Any:
     return version
 
 
-def _checksum(content: Any) -> int:
-    return zlib.crc32(json.dumps(_without_users_parts(content), sort_keys=True).encode())
-
-
-def _without_users_parts(value: Any) -> Any:
+def _with_users_parts(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
-        return {k: None if k in _USERS_KEYS else _without_users_parts(v) for k, v in value.items()}
-    return list(map(_without_users_parts, value)) if isinstance(value, (list, tuple)) else value
+        return {
+            key: change(part) if key in _USERS_KEYS else _with_users_parts(part, change)
+            for key, part in value.items()
+        }
+    if isinstance(value, (list, tuple)):
+        return [_with_users_parts(part, change) for part in value]
+    return value

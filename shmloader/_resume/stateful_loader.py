@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
-import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
@@ -18,18 +19,23 @@ from shmloader._base import require_int, rng, seeding
 from shmloader._fetch import dataset_state
 from shmloader._loader import DataLoader, next_epoch, options
 
-from . import fitting, ranks, sampler_history, state_format
-from .record import (
-    Record,
+from . import fitting, ranks, state_format
+from .content import (
+    Content,
+    EpochRecord,
+    Generators,
+    SamplerRecord,
     Snapshots,
+    Workers,
     count_delivered,
+    for_workers,
     is_under_way,
     new_record,
     next_epoch_of,
-    no_progress,
 )
 from .resumable_plan import ResumablePlan, lasting_workers
-from .sampler_state import Samplers
+from .sampler_log import NO_RUN, SamplerLog
+from .samplers import Samplers, length_of
 
 _T_co = TypeVar("_T_co", covariant=True)
 _ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[1:-1]
@@ -44,23 +50,22 @@ class StatefulDataLoader(DataLoader[_T_co]):
     Args:
         snapshot_every_n_steps: How many batches lie between two calls of `state_dict` on a sampler,
             or on a worker's iterable dataset. A resume reads the batches after the last one again.
-            None takes no snapshots within an epoch.
+            None takes no such snapshots after an epoch's first batches.
     """
 
     _own_generator: torch.Generator | None = None
     _global_seeds: list[int] | None = None
-    _sampler_draws = False  # Whether it has used the global generators in an earlier epoch.
-    _sampler_history: sampler_history.History = None  # Of the epochs before the latest.
-    _stream_change: str | None = None  # Likewise.
+    _stream_change: str | None = None  # In the epochs before the latest.
     _reads_for_all_ranks = False  # As under accelerate's `dispatch_batches`.
-    _loaded: dict[str, Any] | None = None  # A state that no epoch has taken up yet.
-    _as_saved: dict[str, Any] | None = None  # That state, before it was fitted to this loader.
-    _samplers_are_ready = False  # Whether they are already where that state says.
-    _takes_any_order = False  # Whether the epoch after that state was asked for before the load.
+    _loaded: Content | None = None  # A state that no epoch has taken up yet.
+    _as_saved: Content | None = None  # That state, before it was fitted to this loader.
+    _takes_any_order = False  # Whether the user has chosen to go on past a refusal of that state.
+    _has_refused = False
     _opens_late = False  # Whether the next iterator does nothing until it is read.
-    _at_epoch_start: dict[str, str]  # The generators that a stream holds.
-    _in_transition: dict[str, Any] | None = None
+    _at_epoch_start: Generators  # Those that a stream holds.
+    _in_transition: Content | None = None
     _latest: ResumablePlan | None = None
+    _owned_log: tuple[weakref.ref[Any], SamplerLog] | None = None
 
     # Lightning keeps only the options that are in this signature or in torch's.
     def __init__(
@@ -99,6 +104,24 @@ class StatefulDataLoader(DataLoader[_T_co]):
         super().__init__(**{name: given[name] for name in _ARGUMENTS}, **newer_torch_arguments)
         self.snapshot_every_n_steps = snapshot_every_n_steps
         self._require_exact_dataset_state()
+        self._start_log(None)
+
+    def _start_log(self, record: SamplerRecord | None) -> SamplerLog:
+        """With a `record`, the samplers are already where it says."""
+        log = SamplerLog(Samplers(self), record or NO_RUN)
+        self._owned_log = weakref.ref(self), log
+        if record is None and self._loaded is not None:
+            log.load(self._loaded)
+        return log
+
+    @property
+    def _log(self) -> SamplerLog:
+        """A loader that was made from another's attributes starts its own."""
+        if self._owned_log is None or self._owned_log[0]() is not self:
+            return self._start_log(None)
+        if not (log := self._owned_log[1]).samplers.are_of(self):
+            log.follow(Samplers(self))
+        return log
 
     def _require_exact_dataset_state(self) -> None:
         for name in ("fetch_concurrency", "prefetch_next_epoch"):
@@ -117,50 +140,64 @@ class StatefulDataLoader(DataLoader[_T_co]):
                 self._take_up(self._latest.unused_state)
             return super().__iter__()
 
+    def set_epoch(self, epoch: int) -> None:
+        """Sets the epoch of later iterations, here and in samplers that have `set_epoch`."""
+        require_int("epoch", epoch, least=0)
+        self._epochs.given, log = int(epoch), self._log
+        if self._loaded and epoch >= next_epoch_of(self._loaded):
+            self._takes_any_order |= self._has_refused
+            log.expect_later_epoch()
+        for sampler in log.samplers.chain:
+            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                log.on_set_epoch(sampler, int(epoch), functools.partial(set_epoch, epoch))
+
     def _plan_epoch(self) -> ResumablePlan:
         self._require_exact_dataset_state()
-        epoch = next_epoch(self)
-        if (record := self._loaded and self._loaded["pass"]) and epoch > record["epoch"]:
-            # Skipping the rest is the way past a refusal, so it must not be refused itself.
-            is_complete = not _warn_if_unfinished(self, record, epoch)
-            self._skip_saved_epoch(epoch, is_exact=is_complete, is_read_to_end=is_complete)
-            if self._epochs.given is not None:
-                Samplers(self).set_hidden_epochs(epoch)
+        log, record = self._log, self._loaded["unfinished"] if self._loaded else None
+        if record and (next_epoch(self) > record["epoch"] or log.has_left(record)):
+            self._skip_saved_epoch(has_rest=_warn_if_unfinished(self, record))
             record = None
-        state, samplers, lanes = self._loaded, Samplers(self), max(self.num_workers, 1)
+        log.prepare(record)
+        state, lanes = self._loaded, max(self.num_workers, 1)
+        if state:
+            self._require_repeatable(state)
         snapshots = state["snapshots"] if state else self._lasting_snapshots()
-        if state and not self._samplers_are_ready:
-            lost = sampler_history.catch_up(samplers, state["sampler_history"])
-            # Within an epoch, the checksums of what was delivered will tell.
-            if not (is_under_way(state) or self._takes_any_order):
-                fitting.require_repeatable(state, lost)
-        if record:
-            assert state is not None
-            samplers.set_epochs(record["sampler_epochs"])
+        if state and record:
             self._set_dataset_generators(state["dataset_generators"])
-            if len(record["counts"]) != lanes:
-                record = {**record, **no_progress(lanes)}
+            record = for_workers(record, lanes)
         else:
-            if state and not self._samplers_are_ready:
-                samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
-            record = self._new_record(epoch, samplers, lanes)
+            record = self._new_record(next_epoch(self), log.samplers, lanes)
             if isinstance(self.dataset, IterableDataset):
                 record["origins"] = snapshots + [None] * (lanes - len(snapshots))
         self._at_epoch_start = self._dataset_generators()
         workers = self._workers_for(record, state["workers"] if state else self._lasting_workers())
         every = self.snapshot_every_n_steps or 0
-        return ResumablePlan(record, snapshots, workers, state, every, StatefulDataLoader._follow)
+        return ResumablePlan(
+            record, snapshots, workers, state, log, every, StatefulDataLoader._follow
+        )
 
-    def _new_record(self, epoch: int, samplers: Samplers, lanes: int) -> Record:
+    def _require_repeatable(self, state: Content) -> None:
+        # Within an epoch, the checksums of a stream's batches will tell.
+        failure = self._log.failure
+        if not (failure or (state["stream_change"] and not is_under_way(state))):
+            return
+        if not self._takes_any_order:
+            self._has_refused = True
+            raise fitting.refusal(state, failure)
+        self._stream_change = None
+        if failure:
+            self._log.forget_failure()
+
+    def _new_record(self, epoch: int, samplers: Samplers, lanes: int) -> EpochRecord:
         generator, count = self._seeding_generator(), self._epochs.started
         if epoch and not count and generator is self._own_generator:
             rng.load(generator, self._seeded_anew(epoch))  # Or it would repeat a run's first epoch.
-        record = new_record(_draw_seed(generator), epoch, samplers.epochs(), lanes)
+        record = new_record(_draw_seed(generator), epoch, lanes)
         if seeds := self._seeds_of_global_generators(samplers):
             record["global_seeds"] = [seeding.derive(seed, count, epoch) for seed in seeds]
         return record
 
-    def _workers_for(self, record: Record, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
+    def _workers_for(self, record: EpochRecord, earlier: Workers | None) -> Workers | None:
         """Persistent workers keep their seed, and a stream's generators run on in them."""
         if not self.persistent_workers:
             return None
@@ -171,20 +208,16 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return {"seed": seed, "generators": [{}] * len(record["counts"])}
 
     def _follow(self, plan: ResumablePlan) -> None:
-        self._sampler_draws |= self._latest is not None and self._latest.run.has_drawn()
-        self._sampler_history, self._stream_change = self._changes(with_latest=True)
+        if self._loaded and self._log.failure:
+            self._require_repeatable(self._loaded)
+        self._stream_change = self._changed_stream()
         self._latest, self._loaded, self._as_saved = plan, None, None
 
-    def _changes(self, with_latest: bool) -> tuple[sampler_history.History, str | None]:
-        """What samplers and a stream that have no state have done to themselves."""
-        history, change, latest = self._sampler_history, self._stream_change, self._latest
-        if latest is None or not with_latest:
-            return history, change
-        history = sampler_history.extended(history, latest.place()[0], latest.run)
-        return history, change or latest.stream_change
+    def _changed_stream(self) -> str | None:
+        return self._stream_change or (self._latest.stream_change if self._latest else None)
 
     @contextlib.contextmanager
-    def _saving(self, content: dict[str, Any]) -> Iterator[None]:
+    def _saving(self, content: Content) -> Iterator[None]:
         """While the block changes the loader, a signal handler's `state_dict()` gives this."""
         try:
             self._in_transition = content
@@ -201,61 +234,42 @@ class StatefulDataLoader(DataLoader[_T_co]):
             guard()
         return self._seal(self._content())
 
-    def _seal(self, content: dict[str, Any]) -> dict[str, Any]:
-        rank, size = self._rank_and_size()
-        content = {
-            "shape": fitting.shape_of(self, self._samplers()),
-            "rank": rank,
-            "world_size": size,
-            **content,
-        }
-        return state_format.seal(content, rank)
+    def _seal(self, content: Content) -> dict[str, Any]:
+        return state_format.seal(content, self._rank_and_size()[0])
 
-    def _unseal(self, state_dict: Any) -> dict[str, Any]:
+    def _unseal(self, state_dict: Any) -> Content:
         return state_format.unseal(state_dict, self._rank_and_size()[0])
 
     def _rank_and_size(self) -> tuple[int, int]:
         return (0, 1) if self._reads_for_all_ranks else ranks.this_process()
 
-    def _content(self) -> dict[str, Any]:
-        if (given := self._in_transition or self._loaded) is not None:
-            return given
-        samplers, latest = self._samplers(), self._latest
-        is_running = latest is not None and not latest.finished
-        record, snapshots = (
-            latest.place() if latest and is_running else (None, self._lasting_snapshots())
-        )
-        at_rest = latest is None or latest.run.exhausted
-        history, stream_change = self._changes(with_latest=record is None)
+    def _content(self) -> Content:
+        if self._in_transition is not None:
+            return self._in_transition
+        log, latest = self._log, self._latest
+        if self._loaded is not None:
+            return {**self._loaded, "samplers": log.record()}
+        record, snapshots, workers = None, self._lasting_snapshots(), self._lasting_workers()
+        if latest is not None and not latest.finished:
+            (record, snapshots), workers = latest.place(), latest.workers
+        samplers, (rank, size) = log.record(), self._rank_and_size()
         return {
+            "shape": fitting.shape_of(self, log.samplers),
             "num_workers": int(self.num_workers),
-            "pass_count": self._epochs.started,
-            "last_epoch": latest and latest.epoch,
+            "rank": rank,
+            "world_size": size,
+            "epochs_started": self._epochs.started,
+            "last_epoch": latest.epoch if latest else None,
             "given_epoch": self._epochs.given,
             "generator": rng.dump(self._seeding_generator()),
-            "global_seeds": self._seeds_of_global_generators(samplers),
+            "global_seeds": self._seeds_of_global_generators(log.samplers),
             "dataset_generators": self._at_epoch_start if record else self._dataset_generators(),
-            "workers": latest.workers if latest and record else self._lasting_workers(),
-            "sampler_draws": self._sampler_draws or (latest is not None and latest.run.has_drawn()),
-            "sampler_epochs": record["sampler_epochs"] if record else samplers.epochs(),
-            "sampler_generators": samplers.generators(),
-            "sampler_states": samplers.states() if at_rest else [],
-            "sampler_history": history,
-            "sampler_attributes": latest and latest.run.attributes_at_start,
-            "sampler_progress": latest and sampler_history.progress_of(latest.run, samplers),
-            "set_epoch_varies": False,
-            "stream_change": stream_change,
+            "workers": workers,
             "snapshots": snapshots,
-            "pass": record,
+            "stream_change": self._stream_change if record else self._changed_stream(),
+            "samplers": samplers,
+            "unfinished": record,
         }
-
-    def _samplers(self) -> Samplers:
-        """A trainer may save at every step, so they are searched for only once in mid-epoch."""
-        plan = self._latest
-        if plan is None or plan.run.exhausted or not count_delivered(plan.place()[0]):
-            return Samplers(self)
-        plan.samplers = plan.samplers or Samplers(self)
-        return plan.samplers
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next iteration continues from the state. If it is refused, nothing changes."""
@@ -263,85 +277,54 @@ class StatefulDataLoader(DataLoader[_T_co]):
             guard()
         self._load(self._unseal(state_dict))
 
-    def _load(self, saved: dict[str, Any]) -> None:
-        state = fitting.fitted(saved, self, fitting.shape_of(self, self._samplers()))
-        state = ranks.adopt(state, saved["shape"], self, *self._rank_and_size())
+    def _load(self, saved: Content) -> None:
+        log, given = self._log, self._epochs.given
+        state = fitting.fitted(saved, self, log.samplers)
+        state = ranks.adopt(state, saved["shape"], self, log.samplers, self._rank_and_size())
         if state["generator"] is None:
-            state = {**state, "generator": self._seeded_anew(state["pass_count"])}
-        if self._loaded is None:  # A trainer may load a state twice.
-            self._takes_any_order = not self._latest and self._epochs.given == next_epoch_of(state)
+            state = {**state, "generator": self._seeded_anew(state["epochs_started"])}
+        is_new = self._latest is None and self._loaded is None
+        self._takes_any_order = is_new and given == next_epoch_of(state)
+        self._has_refused = False
         with self._saving(state):
             self._take_up(state)
             self._as_saved, self._epochs.given = saved, state["given_epoch"]
             if fitting.is_automatic(self) and fitting.has_places_for_workers(state):
                 self.num_workers = options.AutomaticCount(max(state["num_workers"], 1), True)
-            samplers = Samplers(self)
-            samplers.set_epochs(state["sampler_epochs"])
-            samplers.set_generators(state["sampler_generators"])  # set_epoch may have drawn.
-            if not is_under_way(state):
-                epoch = next_epoch_of(state) - 1
-                state["set_epoch_varies"] |= sampler_history.varies_by_call(samplers, state, epoch)
-            if state["pass"] is None and any(samplers.layout()):
-                # Now, or it would undo what the loop sets for the next epoch.
-                samplers.set_states(state["sampler_states"], finished=state["pass_count"] > 0)
-                self._samplers_are_ready = not state["stream_change"]
+            log.load(state)
+        if self._takes_any_order and given is not None:
+            self.set_epoch(given)
 
-    def _take_up(self, state: dict[str, Any]) -> None:
+    def _take_up(self, state: Content) -> None:
+        """All of a state but its samplers."""
         generator = self.generator
         if generator is None or generator is torch.default_generator:
             generator = torch.Generator()
+        assert state["generator"] is not None
         rng.load(generator, state["generator"])
         self.close()
         if generator is not self.generator:
             self._own_generator = generator
-        self._loaded, self._latest, self._samplers_are_ready = state, None, False
+        self._loaded, self._latest = state, None
         # An epoch that is continued is counted again when it starts.
-        self._epochs.started = state["pass_count"] - (state["pass"] is not None)
-        self._global_seeds, self._sampler_draws = state["global_seeds"], state["sampler_draws"]
-        self._sampler_history = state["sampler_history"]
-        self._stream_change = state["stream_change"]
-        Samplers(self).set_generators(state["sampler_generators"])
+        self._epochs.started = state["epochs_started"] - (state["unfinished"] is not None)
+        self._global_seeds, self._stream_change = state["global_seeds"], state["stream_change"]
         self._set_dataset_generators(state["dataset_generators"])
 
-    def _succeed(self, content: dict[str, Any]) -> None:
-        """Takes over the count of epochs from an earlier loader, and its stream of seeds."""
-        self._epochs.started, self._global_seeds = content["pass_count"], content["global_seeds"]
-        if self.generator is None or self.generator is torch.default_generator:
-            self._own_generator = torch.Generator()
-            rng.load(self._own_generator, content["generator"])
-
-    def _begin_at(self, epoch: int) -> None:
-        """Goes on with seeds that this loader's earlier epochs, in another run, have not had."""
-        self._epochs.started = epoch
-        rng.load(self._seeding_generator(), self._seeded_anew(epoch))
-
-    def _skip_saved_epoch(self, epoch: int, is_exact: bool, is_read_to_end: bool) -> None:
-        """Makes the loaded state one from after the end of its epoch.
-
-        The samplers' `set_epoch` may be tried with `epoch`.
-        """
+    def _skip_saved_epoch(self, has_rest: bool = False) -> None:
+        """Makes the loaded state one from after the end of its epoch."""
         state = self._loaded
-        assert state is not None
-        history, lost = sampler_history.pass_saved_epoch(Samplers(self), state, is_read_to_end)
-        samplers = Samplers(self)
-        if is_exact and not self._takes_any_order:
-            varies = sampler_history.varies_by_call(samplers, state, epoch)
-            fitting.require_repeatable({**state, "set_epoch_varies": varies}, lost)
+        if state is None or (record := state["unfinished"]) is None:
+            return
         lasting = self.persistent_workers or not self.num_workers
-        after = {
-            "pass": None,
+        after: Content = {
+            **state,
+            "unfinished": None,
             "snapshots": _from_earlier_pass(state["snapshots"]) if lasting else [],
-            "workers": state["workers"] and lasting_workers(state["workers"], state["pass"]),
-            "sampler_epochs": samplers.epochs(),
-            "sampler_generators": samplers.generators(),
-            "sampler_states": samplers.states(),
-            "sampler_history": None if lost else history,
-            "sampler_attributes": None,
-            "set_epoch_varies": False,
-            "stream_change": None,
+            "workers": state["workers"] and lasting_workers(state["workers"], record),
+            "stream_change": None if has_rest else state["stream_change"],
         }
-        self._take_up(state | after)
-        self._samplers_are_ready = True
+        self._take_up(after)
 
     def _seeding_generator(self) -> torch.Generator:
         """Each epoch draws one number from it, and takes all its randomness from that."""
@@ -379,15 +362,15 @@ class StatefulDataLoader(DataLoader[_T_co]):
         seeding_generator = self._seeding_generator()
         return {path: each for path, each in held.items() if each is not seeding_generator}
 
-    def _dataset_generators(self) -> dict[str, str]:
+    def _dataset_generators(self) -> Generators:
         return {path: rng.dump(each) for path, each in self._held_generators().items()}
 
-    def _set_dataset_generators(self, states: dict[str, str]) -> None:
+    def _set_dataset_generators(self, states: Generators) -> None:
         for path, generator in self._held_generators().items() if states else ():
             if path in states:
                 rng.load(generator, states[path])
 
-    def _lasting_workers(self) -> dict[str, Any] | None:
+    def _lasting_workers(self) -> Workers | None:
         latest = self._latest
         if latest is None or latest.workers is None or self._iterator is None:
             return None
@@ -400,14 +383,12 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return _from_earlier_pass(self._latest.snapshots)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_latest": None, "_barren": set()}
+        own = {"_latest": None, "_owned_log": None, "_record": self._log.record_for_a_copy()}
+        return super().__getstate__() | own
 
-
-def _length(loader: DataLoader[Any]) -> float:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return math.inf
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_log(vars(self).pop("_record", None))
 
 
 def _draw_seed(generator: torch.Generator) -> int:
@@ -423,11 +404,12 @@ def _from_earlier_pass(snapshots: Snapshots) -> Snapshots:
     ]
 
 
-def _warn_if_unfinished(loader: DataLoader[Any], record: Record, epoch: int) -> bool:
-    if is_unfinished := (delivered := count_delivered(record)) < _length(loader):
+def _warn_if_unfinished(loader: DataLoader[Any], record: EpochRecord) -> bool:
+    delivered, length = count_delivered(record), length_of(loader)
+    if is_unfinished := length is None or delivered < length:
         warnings.warn(
-            f"The state was saved after {delivered} batches of epoch {record['epoch']}, but the "
-            f"epoch has been set to {epoch} since. The rest of the saved epoch is skipped.",
+            f"The state was saved after {delivered} batches of epoch {record['epoch']}, but a "
+            "later epoch has been set since. The rest of the saved epoch is skipped.",
             stacklevel=4,
         )
     return is_unfinished

@@ -1,7 +1,6 @@
 """Samplers, datasets and collates that carry something from one epoch or batch to the next."""
 
 import itertools
-import random
 
 import numpy as np
 import pytest
@@ -128,7 +127,7 @@ def test_a_state_from_between_any_two_epochs_is_exact(kind, epochs):
     assert [*resumed, *resumed] == [*loader, *loader]
 
 
-def run_and_resume(kind, moment, epoch_before_load=None, **options):
+def run_and_resume(kind, moment, **options):
     """A third epoch's order, and a loader with a state from the end of the second."""
 
     def make():
@@ -143,8 +142,6 @@ def run_and_resume(kind, moment, epoch_before_load=None, **options):
     states["after the loop"] = loader.state_dict()
     order = epoch_of(loader, 2)
     resumed = make()
-    if epoch_before_load:
-        resumed.set_epoch(epoch_before_load)
     resumed.load_state_dict(states[moment])
     return order, resumed
 
@@ -159,20 +156,10 @@ at_an_epochs_end = pytest.mark.parametrize("moment", ["in the last step", "after
 
 @at_an_epochs_end
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", [*REPEATABLE, ShufflesOnAndSaves])
+@pytest.mark.parametrize("kind", [*REPEATABLE, *VARYING_BY_CALL, ShufflesOnAndSaves])
 def test_a_loop_that_goes_on_with_the_next_epoch_is_exact(kind, workers, moment):
     order, resumed = run_and_resume(kind, moment, num_workers=workers)
     assert epoch_of(resumed, 2) == order
-
-
-@at_an_epochs_end
-@pytest.mark.parametrize("kind", VARYING_BY_CALL)
-def test_a_set_epoch_that_gives_another_order_each_time_is_refused(kind, moment):
-    _, resumed = run_and_resume(kind, moment)
-    with pytest.raises(ValueError, match=r"sampler's set_epoch.*set_epoch\(2\).*before the"):
-        epoch_of(resumed, 2)
-    _, resumed = run_and_resume(kind, moment, epoch_before_load=2)
-    assert sorted(epoch_of(resumed, 2)) == list(range(16))
 
 
 @pytest.mark.filterwarnings("ignore:The state was saved after 2 batches")
@@ -193,24 +180,19 @@ def after_an_epoch(make):
     return loader, resumed
 
 
-def test_a_sampler_whose_earlier_epochs_differ_is_refused():
-    _, resumed = after_an_epoch(lambda: StatefulDataLoader(Sixteen(), 4, sampler=InPlace()))
+@pytest.mark.parametrize("is_told_first", [False, True])
+def test_a_sampler_whose_earlier_epochs_differ_is_refused_and_the_way_on_works(is_told_first):
+    loader, resumed = after_an_epoch(lambda: StatefulDataLoader(Sixteen(), 4, sampler=InPlace()))
     resumed.sampler.indices.reverse()
-    with pytest.raises(ValueError, match=r"changed sampler.*indices.*set_epoch\(1\)"):
+    resumed.set_epoch(1)
+    with pytest.raises(ValueError, match=r"another order.*state_dict\(\).*set_epoch\(1\)"):
         iter(resumed)
-
-
-def test_a_sampler_that_only_keeps_its_last_order_is_not_refused():
-    class Keeping:
-        seed = 0
-
-        def __iter__(self):
-            self.order = random.Random(self.seed).sample(range(16), 16)
-            return iter(self.order)
-
-    loader, resumed = after_an_epoch(lambda: StatefulDataLoader(Sixteen(), None, sampler=Keeping()))
-    loader.sampler.seed = resumed.sampler.seed = 1
-    assert list(resumed) == list(loader)
+    if is_told_first:
+        resumed = StatefulDataLoader(Sixteen(), 4, sampler=resumed.sampler)
+    resumed.set_epoch(1)
+    if is_told_first:
+        resumed.load_state_dict(loader.state_dict())
+    assert sorted(torch.cat(list(resumed)).tolist()) == list(range(16))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])

@@ -82,7 +82,7 @@ def test_each_remaining_sample_comes_once(length, shuffle, drop_last, drops_tail
         had += flat(take(iterators, count))
         state = loaders[saver % size[0]].state_dict()
         loaders = loaded(job(*following, **options), state)
-        if state["rank 0"][0]["pass"] is None:
+        if json.loads(state["rank 0"][0])["unfinished"] is None:
             break
     else:
         had += flat(take(loaders))

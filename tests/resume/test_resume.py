@@ -347,9 +347,8 @@ def test_the_state_does_not_grow_with_the_dataset():
 
 
 def damaged(state):
-    content, _ = state["rank 0"]
-    content["pass"]["next"] += 1
-    return state
+    text, *rest = state["rank 0"]
+    return {**state, "rank 0": (text.replace('"next": 1', '"next": 2'), *rest)}
 
 
 @pytest.mark.parametrize(
@@ -359,7 +358,7 @@ def damaged(state):
         (lambda state: {k: v for k, v in state.items() if k != "rank 0"}, {}, "damaged"),
         (lambda state: {}, {}, "damaged"),
         (lambda state: None, {}, "must be a dict"),
-        (lambda state: {**state, "version": 4}, {}, "newer"),
+        (lambda state: {**state, "version": 5}, {}, "newer"),
         (lambda state: {"_num_yielded": 1, "_index_sampler_state": None}, {}, "torchdata"),
         (identity, {"dataset": range(13)}, "dataset length was 13"),
         (identity, {"batch_size": 3, "shuffle": False}, "batch size was 3"),

@@ -227,6 +227,12 @@ class Named(data.Sampler):
         (rng,) = vars(self).values()
         return iter(rng.sample(range(9), 9))
 
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
 
 @pytest.mark.parametrize("count", [2, None])
 def test_a_saved_generator_without_an_owner_is_refused(count):
