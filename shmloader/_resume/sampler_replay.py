@@ -15,7 +15,7 @@ from shmloader._base import rng
 
 from .content import VERSION, Run, SamplerSnapshot, SetEpochCall, new_run
 from .sampler_run import SamplerRun, all_generators
-from .samplers import Samplers, are_equal
+from .samplers import Samplers, are_equal, length_of
 
 _SLOW_S = 3.0
 _DIFFERS = "gives another order than before the state was saved"
@@ -61,6 +61,30 @@ class Replay:
         self._make_calls(run["calls"], after=0)
         if now and now["own_iterator"] and self._is_checked(run) and not run["has_ended"]:
             return self._from_own_iterator(run, now)
+        return self._to_saved_place(run, now, indices)
+
+    def run_as_left(
+        self, run: Run | None, now: SamplerSnapshot | None, has_run: bool
+    ) -> SamplerRun | None:
+        """For an epoch that has ended, or whose rest is skipped."""
+        samplers = self._samplers
+        if run is not None:
+            self._make_calls(run["calls"], after=0)
+            if samplers.needs_journal:
+                return self._to_saved_place(run, now)
+            # Where the run was left can matter to the next one, but the state is all that counts.
+            is_midway = not run["has_ended"] and (samplers.has_state or samplers.held)
+            if is_midway or run["state_moves"]:
+                with contextlib.suppress(OtherOrder):
+                    return self._to_saved_place(run, now)
+        self._make_calls(self._later_calls)
+        if now is not None:
+            self._restore(now, run, are_finished=has_run)
+        return None
+
+    def _to_saved_place(
+        self, run: Run, now: SamplerSnapshot | None, indices: list[int] | None = None
+    ) -> SamplerRun:
         if not (live := self._from_probe(run) if run["state_moves"] else None):
             try:
                 live = self._from_start(run, indices)
@@ -69,26 +93,6 @@ class Replay:
                     raise
                 return self._from_state_alone(run, now)
         return self._with_later_changes(live, run, now)
-
-    def run_as_left(
-        self, run: Run | None, now: SamplerSnapshot | None, has_run: bool
-    ) -> SamplerRun | None:
-        """For an epoch that has ended, or whose rest is skipped."""
-        samplers, live = self._samplers, None
-        if run is not None:
-            self._make_calls(run["calls"], after=0)
-            live = self._from_probe(run) if run["state_moves"] else None
-            if samplers.needs_journal:
-                live = self._from_start(run, None)
-            elif not (live or run["has_ended"]) and (samplers.has_state or samplers.held):
-                with contextlib.suppress(OtherOrder):  # Its state is loaded all the same.
-                    live = self._from_start(run, None)
-        if run and live:
-            return self._with_later_changes(live, run, now)
-        self._make_calls(self._later_calls)
-        if now is not None:
-            self._restore(now, run, are_finished=has_run)
-        return None
 
     def _with_later_changes(
         self, live: SamplerRun, run: Run, now: SamplerSnapshot | None
@@ -194,8 +198,18 @@ class Replay:
 
     def _keeps_place(self, live: SamplerRun, run: Run) -> bool:
         """Whether a load at this place gives the next batch. At an epoch's end, it may not."""
-        probe, moves = live.draw_with_probe(live.snapshot(), None)
-        return bool(moves and self._from_probe({**run, "probe": probe, "has_ended": False}))
+        samplers, here = self._samplers, live.snapshot()
+        expected = self._next_step(live)
+        if not live.has_ended and self._has_states(here):
+            return False
+        samplers.restore(here)
+        return are_equal(self._next_step(SamplerRun(samplers, run, here)), expected)
+
+    def _next_step(self, live: SamplerRun) -> object:
+        """All that one more draw can be seen to do."""
+        crcs = [live.extend(0, indices) for indices in live.draw()]
+        self._samplers.search()
+        return crcs, live.generators_crc(), self._samplers.states()
 
     def _from_own_iterator(self, run: Run, now: SamplerSnapshot) -> SamplerRun:
         """An iterator's state is its place, so it needs no trial."""
@@ -209,28 +223,33 @@ class Replay:
         return self._with_generators(live, now)
 
     def _from_latest(self, run: Run, now: SamplerSnapshot) -> SamplerRun:
-        """The sampler is at the saved place, but the loop had changed it since it last drew.
-
-        Some samplers go on from a loaded place just once, and else rewind. A trial tells which.
-        """
-        samplers, here = self._samplers, self._samplers.snapshot()
-        (unloaded := SamplerRun(samplers, run)).draw()
-        samplers.restore(here)
-        (loaded := SamplerRun(samplers, run)).draw()
+        """The sampler is near the saved place, but the loop had changed it since it last drew."""
+        # Twice, since at the end of an order both ways look alike.
+        goes_on_once = self._load_changes_start(run) or self._load_changes_start(run)
         self._restore(now, run)
-        live = SamplerRun(samplers, run, now)
-        live.goes_on_once = loaded.crc != unloaded.crc
+        live = SamplerRun(self._samplers, run, now)
+        live.goes_on_once = goes_on_once
         if live.goes_on_once and run["has_ended"]:
             live.use_up_loaded_place()
         live.drawn, live.crc, live.has_ended = run["drawn"], run["crc"] or 0, run["has_ended"]
         return live
 
+    def _load_changes_start(self, run: Run) -> bool:
+        """Some samplers go on from a loaded place just once, and otherwise rewind."""
+        samplers, here = self._samplers, self._samplers.snapshot()
+        unloaded = self._next_step(SamplerRun(samplers, run))
+        samplers.restore(here)
+        return not are_equal(self._next_step(SamplerRun(samplers, run)), unloaded)
+
     def _from_state_alone(self, run: Run, now: SamplerSnapshot) -> SamplerRun:
         """The sampler draws each batch from a state that the loop changes, and keeps no place."""
-        source, size = self._samplers.source, self._samplers.batch_size or 1
+        length, size = length_of(self._samplers.source), self._samplers.batch_size or 1
+        (trial := SamplerRun(self._samplers, run)).skip_to(
+            0 if length is None else length // size + 2
+        )
         live = self._from_latest(run, now)
-        if hasattr(source, "__len__"):
-            live.most_indices = max(len(source) - live.drawn * size, 0)
+        if length is not None and trial.has_ended:
+            live.most_indices = max(length - live.drawn * size, 0)
         else:
             live.must_not_end = True
         return live

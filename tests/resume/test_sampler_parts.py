@@ -218,7 +218,7 @@ def check(parts):
         for start in starts:
             resumed, its_sampler = loader_of(parts, 1)
             resumed.load_state_dict(state)
-            # These are the loop's to save: its generators, and its changes to a sampler with no state.
+            # The loop saves its own generators, and its changes to a sampler with no state.
             seeding.set_global_states(*generators)
             its_sampler.score += count * (parts.is_updated and not parts.state)
             try:
