@@ -105,11 +105,14 @@ class Replay:
             return self._with_generators(live, now)
         may_have_place = live.may_have_place and not samplers.needs_journal
         if may_have_place and run["state_moves"] is not False:
-            if run["has_ended"] or self._keeps_place(live, run):
+            if run["has_ended"]:
                 return self._from_latest(run, now)
+            keeps_place = self._keeps_place(live, run)
             live = self._from_probe(run) or self._from_start(run, None)
             live.crc = run["crc"] or 0
             self._make_calls(self._later_calls)
+            if keeps_place:
+                return self._from_latest(run, now)
         # Lightning's wrapper has read the sampler inside it to its end.
         samplers.restore(now, are_finished=live.has_ended or not any(samplers.layout()))
         return live
@@ -223,9 +226,8 @@ class Replay:
         return self._with_generators(live, now)
 
     def _from_latest(self, run: Run, now: SamplerSnapshot) -> SamplerRun:
-        """The sampler is near the saved place, but the loop had changed it since it last drew."""
-        # Twice, since at the end of an order both ways look alike.
-        goes_on_once = self._load_changes_start(run) or self._load_changes_start(run)
+        """The sampler is at the saved place, but the loop had changed it since it last drew."""
+        goes_on_once = self._load_changes_start(run)
         self._restore(now, run)
         live = SamplerRun(self._samplers, run, now)
         live.goes_on_once = goes_on_once
