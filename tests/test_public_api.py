@@ -36,6 +36,7 @@ SIGNATURES = {
     "StatefulDataLoader": f"({STOCKS}, snapshot_every_n_steps=1, {OPTIONS}, "
     "**newer_torch_arguments)",
     "StatefulDataLoader.load_state_dict": "(self, state_dict)",
+    "StatefulDataLoader.set_epoch": "(self, epoch)",
     "StatefulDataLoader.state_dict": "(self)",
     "check": "(loader, batches=32)",
     "fuse": "(transform)",

@@ -26,6 +26,7 @@ class SetEpochCall(TypedDict):
     which: int  # The sampler's position, counted from the end of the loader's chain.
     epoch: int
     after: int  # How many draws of the run came before it.
+    global_seeds: list[int] | None
     generators: Generators  # Those that the call drew from, as it found them.
 
 

@@ -53,7 +53,13 @@ class LoadedSamplers:
         has_number = self._shown["epochs"][which + len(self._samplers.chain)] is not None
         if has_number:
             return epoch <= record["epoch"]
-        call: SetEpochCall = {"which": which, "epoch": epoch, "after": 0, "generators": {}}
+        call: SetEpochCall = {
+            "which": which,
+            "epoch": epoch,
+            "after": 0,
+            "global_seeds": None,
+            "generators": {},
+        }
         self.saved = {**self.saved, "run": {**run, "calls": [*run["calls"], call]}}
         return True
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shmloader._base import rng
+from shmloader._base import seeding
 
 from . import set_epoch_hook
 from .content import (
@@ -27,7 +27,7 @@ from .content import (
 )
 from .loaded_samplers import LoadedSamplers
 from .sampler_replay import OtherOrder
-from .sampler_run import SamplerRun, all_generators
+from .sampler_run import SamplerRun, private_generators
 from .samplers import Samplers, are_equal, length_of
 
 NO_RUN: SamplerRecord = {
@@ -47,9 +47,14 @@ class SamplerLog:
     After `load`, the samplers catch up when they are next needed, which may be a `set_epoch`.
     """
 
-    def __init__(self, samplers: Samplers, record: SamplerRecord = NO_RUN) -> None:
-        """The samplers are already where `record` says."""
-        self._record = record
+    def __init__(
+        self, samplers: Samplers, record: SamplerRecord, first_seeds: Callable[[], list[int] | None]
+    ) -> None:
+        """The samplers are already where `record` says.
+
+        `first_seeds` gives the seeds of the global generators for a `set_epoch` before any run.
+        """
+        self._record, self._first_seeds = record, first_seeds
         self._live: SamplerRun | None = None  # That of the record's run.
         self.loaded: LoadedSamplers | None = None
         self.failure: str | None = None  # How the samplers differ from the loaded ones.
@@ -197,21 +202,29 @@ class SamplerLog:
             samplers.set_epochs([epoch if each is sampler else None for each in samplers.all], True)
             return None
         with self._changing(self.record()):
-            generators = all_generators(samplers)
-            before = {path: rng.dump(each) for path, each in generators.items()}
-            result = call()
-            after = {path: rng.dump(each) for path, each in generators.items()}
-            self._note_call(which, epoch, before, after)
+            run = self._record["run"]
+            seeds = run["global_seeds"] if run else self._first_seeds()
+            seeds = seeds and [seeding.derive(seed, which, epoch) for seed in seeds]
+            before = samplers.generators()
+            with private_generators(seeds):
+                result = call()
+            draws = run["drawn"] + run["has_ended"] if run else 0
+            made: SetEpochCall = {
+                "which": which,
+                "epoch": epoch,
+                "after": draws,
+                "global_seeds": seeds,
+                "generators": self._unknown_among_moved(before, samplers.generators()),
+            }
+            self._record = {**self._record, "calls": [*self._record["calls"], made]}
         return result
 
-    def _note_call(self, which: int, epoch: int, before: Generators, after: Generators) -> None:
-        known, run = self._known["generators"] if self._known else {}, self._record["run"]
+    def _unknown_among_moved(self, before: Generators, after: Generators) -> Generators:
+        known = self._known["generators"] if self._known else {}
         moved = [path for path in before if before[path] != after[path]]
-        found = {path: before[path] for path in moved if known.get(path) != before[path]}
-        known.update({path: after[path] for path in moved if path not in rng.BY_NAME})
-        draws = run["drawn"] + run["has_ended"] if run else 0
-        call: SetEpochCall = {"which": which, "epoch": epoch, "after": draws, "generators": found}
-        self._record = {**self._record, "calls": [*self._record["calls"], call]}
+        unknown = {path: before[path] for path in moved if known.get(path) != before[path]}
+        known.update({path: after[path] for path in moved})
+        return unknown
 
     def tasks(
         self, epoch: EpochRecord, every: int, indices: list[int] | None

@@ -11,10 +11,8 @@ import math
 import time
 import warnings
 
-from shmloader._base import rng
-
 from .content import VERSION, Run, SamplerSnapshot, SetEpochCall, new_run
-from .sampler_run import SamplerRun, all_generators
+from .sampler_run import SamplerRun, private_generators
 from .samplers import Samplers, are_equal, length_of
 
 _SLOW_S = 3.0
@@ -129,10 +127,8 @@ class Replay:
         setters = self._samplers.with_own_set_epoch()
         for call in calls:
             if after in (None, call["after"]) and call["which"] in setters:
-                generators = all_generators(self._samplers)
-                with rng.rewound(rng.GLOBAL):
-                    for path in call["generators"].keys() & generators.keys():
-                        rng.load(generators[path], call["generators"][path])
+                self._samplers.set_generators(call["generators"])
+                with private_generators(call["global_seeds"]):
                     setters[call["which"]].set_epoch(call["epoch"])
 
     def _restore(

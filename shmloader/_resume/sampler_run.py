@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shmloader._base import rng, seeding
+from shmloader._base import seeding
 from shmloader._fetch import dataset_state, digests
 
 from .content import Probe, Run, SamplerSnapshot
@@ -187,6 +187,5 @@ class SamplerRun:
         return zlib.crc32("".join(sorted(generators.values())).encode())
 
 
-def all_generators(samplers: Samplers) -> dict[str, Any]:
-    """Those that a `set_epoch` may draw from."""
-    return samplers.held | rng.BY_NAME
+def private_generators(seeds: list[int] | None) -> contextlib.AbstractContextManager[None]:
+    return seeding.PrivateGenerators(seeds) if seeds else contextlib.nullcontext()

@@ -108,8 +108,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def _start_log(self, record: SamplerRecord | None) -> SamplerLog:
         """With a `record`, the samplers are already where it says."""
-        log = SamplerLog(Samplers(self), record or NO_RUN)
-        self._owned_log = weakref.ref(self), log
+        owner = weakref.ref(self)
+        log = SamplerLog(
+            Samplers(self), record or NO_RUN, functools.partial(_global_seeds_of, owner)
+        )
+        self._owned_log = owner, log
         if record is None and self._loaded is not None:
             log.load(self._loaded)
         return log
@@ -389,6 +392,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_log(vars(self).pop("_record", None))
+
+
+def _global_seeds_of(owner: weakref.ref[StatefulDataLoader[Any]]) -> list[int] | None:
+    loader = owner()
+    return None if loader is None else loader._seeds_of_global_generators(loader._log.samplers)
 
 
 def _draw_seed(generator: torch.Generator) -> int:

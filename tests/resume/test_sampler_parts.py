@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from shmloader import StatefulDataLoader
-from shmloader._base import seeding
 from support.compare import seed_everything
 from support.depth import examples
 
@@ -73,8 +72,8 @@ class Built:
         self.seed = self.count = self.score = 0
         self.is_loaded = False
 
-    def _number(self):
-        by_count = random.Random(f"{self.seed} {self.count} {self.place}")
+    def _number(self, place):
+        by_count = random.Random(f"{self.seed} {self.count} {place}")
         return {
             "random": random.random,
             "numpy": np.random.rand,
@@ -89,7 +88,7 @@ class Built:
         if kind != "each index anew":
             order = {"in place": self.kept, "the dataset's": self.dataset.order}.get(kind)
             order = order or list(self.kept)
-            random.Random(self._number() + self.seed + self.score).shuffle(order)
+            random.Random(self._number(self.place) + self.seed + self.score).shuffle(order)
             self.order = list(order)
 
     def _start(self):
@@ -106,7 +105,7 @@ class Built:
             return None
         self.place += 1
         if self.parts.order == "each index anew":
-            return int(self._number() * 90 + self.seed + self.score) % 90
+            return int(self._number(self.place) * 90 + self.seed + self.score) % 90
         return self.order[self.place - 1] + (self.score % 9 if self.parts.state != "scores" else 0)
 
     def __next__(self):
@@ -135,7 +134,7 @@ class WithLength:
 class WithSetEpoch:
     def set_epoch(self, epoch):
         if self.parts.set_epoch == "shuffles":
-            random.Random(self._number()).shuffle(self.kept)
+            random.Random(self._number(epoch)).shuffle(self.kept)
         else:
             self.seed = 100 * epoch
         if self.parts.set_epoch == "an attribute":
@@ -202,11 +201,11 @@ def check(parts):
     loader, sampler = loader_of(parts, 0)
 
     def save(count, epoch, done):
-        saves.append((count, epoch, done, stored(loader.state_dict()), seeding.global_states()))
+        saves.append((count, epoch, done, stored(loader.state_dict())))
 
     want = train(parts, loader, sampler, save=save)
     is_told = parts.tells == "the loader" or parts.set_epoch
-    for count, epoch, done, state, generators in saves:
+    for count, epoch, done, state in saves:
         is_last = done and count == max(each[0] for each in saves if each[1] == epoch)
         # Only a later epoch's number can tell a loader that the loop has left an epoch.
         is_left = parts.loop != "to the end" and (is_last or (epoch and not done))
@@ -218,8 +217,7 @@ def check(parts):
         for start in starts:
             resumed, its_sampler = loader_of(parts, 1)
             resumed.load_state_dict(state)
-            # The loop saves its own generators, and its changes to a sampler with no state.
-            seeding.set_global_states(*generators)
+            # The loop itself saves its changes to a sampler with no state.
             its_sampler.score += count * (parts.is_updated and not parts.state)
             try:
                 got = train(parts, resumed, its_sampler, *start)

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import random
 import weakref
 
 import lightning
@@ -15,7 +16,7 @@ from shmloader import DataLoader, StatefulDataLoader
 from support.compare import seed_everything
 from support.datasets import Computed, Counting, Sharded
 from support.processes import run, script
-from support.samplers import REPEATABLE, VARYING_BY_CALL
+from support.samplers import REPEATABLE, VARYING_BY_CALL, InPlace, OfSixteen, ShufflesOnAndSaves
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:lightning",
@@ -224,14 +225,45 @@ def test_a_batch_sampler_with_no_length_is_told_its_epoch(tmp_path, when):
     test_resume_through_a_checkpoint(tmp_path, when, make_loader, {})
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", VARYING_BY_CALL)
-def test_a_set_epoch_that_varies_is_refused_and_the_way_on_works(tmp_path, kind, workers):
-    arguments = tmp_path, kind, "after the epoch", workers
+@pytest.mark.parametrize("when", SAVED)
+@pytest.mark.parametrize("kind", [*VARYING_BY_CALL, ShufflesOnAndSaves])
+def test_a_set_epoch_whose_earlier_calls_matter_is_exact(tmp_path, kind, when):
+    test_a_sampler_goes_on_from_the_end_of_an_epoch(tmp_path, kind, when, workers=0)
+
+
+class Unrepeatable(OfSixteen):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(16), 16))
+
+
+@pytest.mark.parametrize("when", ["by steps", "after the epoch"])
+def test_a_sampler_that_cannot_repeat_itself_is_refused_and_the_way_on_works(tmp_path, when):
+    arguments = tmp_path, Unrepeatable, when, 0
     fit_with_sampler(*arguments)
-    with pytest.raises(ValueError, match=r"sampler's set_epoch.*set_epoch\(2\)"):
-        fit_with_sampler(*arguments, path := tmp_path / "False" / "step=4.ckpt")
+    path = tmp_path / "False" / ("step=3.ckpt" if when == "by steps" else "step=4.ckpt")
+    with pytest.raises(ValueError, match=r"state_dict\(\).*set_epoch\(2\)"):
+        fit_with_sampler(*arguments, path)
     assert [epoch for epoch, _ in fit_with_sampler(*arguments, path, epoch=2)] == [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("cls", ["Model", "Scheduled"])
+@pytest.mark.parametrize("settings", [{}, reload(1)], ids=str)
+@pytest.mark.parametrize("when", SAVED)
+def test_a_sampler_with_no_length_that_shuffles_in_place(tmp_path, when, settings, cls):
+    def fit(seed, path=None):
+        seed_everything(seed)
+        sampler = InPlace()
+        saver = ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **SAVED[when])
+        trainer = lightning.Trainer(max_epochs=3, callbacks=[saver], **settings, **QUIET)
+        model = globals()[cls](
+            lambda _: StatefulDataLoader(range(16), batch_sampler=Pairs(sampler))
+        )
+        trainer.fit(model, ckpt_path=path)
+        return model.seen
+
+    whole = fit(0)
+    for step in (3, 8, 13, 16) if when == "by steps" else (8, 16):
+        assert fit(1, tmp_path / "0" / f"step={step}.ckpt") == whole[step:], step
 
 
 class Scheduled(Model):
