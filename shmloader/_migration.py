@@ -53,7 +53,7 @@ def upgrade_loader(attributes: dict[str, Any]) -> dict[str, Any]:
     uses_globals = attributes.pop("_sampler_draws", False)
     if (history := attributes.pop("_sampler_history", None)) and not attributes.get("_loaded"):
         attributes["_record"] = _samplers(_journal(history), None, None, uses_globals)
-    for name in ("_barren", "_samplers_are_ready"):
+    for name in ("_barren", "_samplers_are_ready", "_opens_late"):
         attributes.pop(name, None)
     return attributes
 

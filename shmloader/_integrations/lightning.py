@@ -44,6 +44,7 @@ class _Training:
     is_ahead: bool = False  # Whether the latest read gave a batch for a later step.
     reads: int = 0  # Since they were opened.
     resumed_epoch: int | None = None
+    openers: list[Callable[[], object]] = field(default_factory=list)  # Of epochs yet to begin.
     owes_read_ahead: bool = False  # Whether the fetcher has yet to fill its queue.
 
     def contents(self) -> list[Content]:
@@ -75,8 +76,7 @@ def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
         training.before_step, training.is_ahead = None, False
         # Lightning may open an epoch twice, and before it tells the samplers the epoch's number. A
         # sampler must run only once, so nothing is drawn until a batch is needed.
-        for loader in training.loaders:
-            Place(loader).open_late()
+        training.openers = [Place(loader).open_late() for loader in training.loaders]
         if training.loaders and hasattr(fetcher, "batches"):
             fetcher.prefetch_batches, training.owes_read_ahead = 0, True
     return original(fetcher)
@@ -85,6 +85,8 @@ def _open(original: Callable[[Any], Any], fetcher: Any) -> Any:
 def _read(original: Callable[[Any], Any], fetcher: Any) -> Any:
     if not (training := _training_of(fetcher)):
         return original(fetcher)
+    while training.openers:
+        training.openers.pop(0)()
     now = training.contents()
     steps = training.batches.total.processed
     training.before_step = steps, training.before_untrained_batches() or now

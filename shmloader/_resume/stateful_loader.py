@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -61,7 +60,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     _as_saved: Content | None = None  # That state, before it was fitted to this loader.
     _takes_any_order = False  # Whether the user has chosen to go on past a refusal of that state.
     _has_refused = False
-    _opens_late = False  # Whether the next iterator does nothing until it is read.
+    _late_iterator: Iterator[Any] | None = None  # What the next `iter()` gives instead.
     _at_epoch_start: Generators  # Those that a stream holds.
     _in_transition: Content | None = None
     _latest: ResumablePlan | None = None
@@ -135,9 +134,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
                 )
 
     def __iter__(self) -> Any:
-        if self._opens_late:
-            self._opens_late = False
-            return itertools.chain(self)
+        if late := vars(self).pop("_late_iterator", None):
+            return late
         with self._saving(self._content()):
             if self._latest and self._latest.unused_state:
                 self._take_up(self._latest.unused_state)

@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmloader._base import rng
 
 from .content import Content
 from .stateful_loader import StatefulDataLoader
+
+
+class _LateIterator:
+    def __init__(self, loader: StatefulDataLoader[Any]) -> None:
+        self._loader = loader
+        self._batches: Iterator[Any] | None = None
+
+    def open(self) -> Iterator[Any]:
+        if self._batches is None:
+            self._batches = iter(self._loader)
+        return self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.open())
 
 
 class Place:
@@ -31,9 +49,10 @@ class Place:
     def content_of(self, state: Any) -> Content:
         return self._loader._unseal(state)
 
-    def open_late(self) -> None:
-        """The next iterator does nothing until it is read, so it may be dropped unread."""
-        self._loader._opens_late = True
+    def open_late(self) -> Callable[[], object]:
+        """The next iterator begins no epoch until it is read, or the result is called."""
+        late = self._loader._late_iterator = _LateIterator(self._loader)
+        return late.open
 
     def read_for_all_ranks(self) -> None:
         self._loader._reads_for_all_ranks = True
@@ -64,10 +83,14 @@ class Place:
 
     def succeed(self, earlier: StatefulDataLoader[Any]) -> None:
         """As `follow`. A sampler that both loaders have keeps its journal."""
-        if earlier is not self._loader:
-            self.follow(earlier._content())
-            if self._loader._log.samplers.innermost is earlier._log.samplers.innermost:
-                self._inherit_samplers(earlier)
+        if earlier is self._loader:
+            return
+        self.follow(earlier._content())
+        if self._loader._log.samplers.innermost is earlier._log.samplers.innermost:
+            if earlier._loaded:
+                earlier._log.prepare(None)
+                earlier._require_repeatable(earlier._loaded)
+            self._inherit_samplers(earlier)
 
     def replace(self, source: StatefulDataLoader[Any], keeps_loaded: bool = True) -> None:
         """For a loader that a library has built from the dataset and samplers of `source`."""
