@@ -43,6 +43,7 @@ class Replay:
                 run = {**run, "crc": self._run_again(run).crc}
             self._require_same(live, run)
             self._has_replayed = True
+            del live  # An iterator that was left early is closed before the next one is made.
             if time.monotonic() > slow_at:
                 slow_at = math.inf
                 warnings.warn(
@@ -83,7 +84,14 @@ class Replay:
     def _to_saved_place(
         self, run: Run, now: SamplerSnapshot | None, indices: list[int] | None = None
     ) -> SamplerRun:
-        if not (live := self._from_probe(run) if run["state_moves"] else None):
+        live = self._from_probe(run) if run["state_moves"] else None
+        if live and live.uses_globals:
+            # Its state may only say what it has used up, and not how many batches it has given.
+            with contextlib.suppress(OtherOrder):
+                live = self._from_start(run, indices)
+                return self._with_later_changes(live, run, now)
+            live = self._from_probe(run)
+        if not live:
             try:
                 live = self._from_start(run, indices)
             except OtherOrder:
