@@ -123,9 +123,14 @@ def _follow(adapter: Any, ours: Any) -> None:
 
 
 def _state_dict(original: Callable[..., Any], adapter: Any) -> Any:
-    if isinstance(ours := _ours_in(adapter), StatefulDataLoader) and adapter.dl_state_dict is None:
+    if not isinstance(ours := _ours_in(adapter), StatefulDataLoader):
+        return original(adapter)
+    if adapter.dl_state_dict is None:
         return ours.state_dict()
-    return original(adapter)
+    state, place = original(adapter), Place(ours)
+    if _dispatches(adapter):  # Only the first process has the samplers.
+        return state
+    return state | place.state_from(place.with_latest_samplers(place.content_of(state)))
 
 
 def _load_state_dict(original: Callable[..., None], adapter: Any, state_dict: Any) -> None:

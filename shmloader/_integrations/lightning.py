@@ -54,7 +54,10 @@ class _Training:
         """None if every batch that was read has been trained on."""
         if self.before_step and self.before_step[0] == self.batches.total.processed:
             return self.before_step[1]
-        return self.before_read if self.is_ahead else None
+        if not self.is_ahead:
+            return None
+        pairs = zip(self.loaders, self.before_read, strict=True)
+        return [Place(loader).with_latest_samplers(content) for loader, content in pairs]
 
     def undo_unused_opening(self, fetcher: Any) -> None:
         """So it makes no difference how often Lightning opens an epoch."""

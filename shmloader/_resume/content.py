@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 VERSION = 4
 
 Generators = dict[str, str]  # Their states in base64, by path.
+Arguments = dict[str, Any]  # Of a call, by name or by position.
 Snapshots = list[dict[str, Any] | None]  # Of each worker's copy of the dataset.
 
 
@@ -25,6 +26,7 @@ class SamplerSnapshot(TypedDict):
 class SetEpochCall(TypedDict):
     which: int  # The sampler's position, counted from the end of the loader's chain.
     epoch: int
+    arguments: Arguments
     after: int  # How many draws of the run came before it.
     global_seeds: list[int] | None
     generators: Generators  # Those that the call drew from, as it found them.
@@ -189,6 +191,14 @@ def run_of(record: EpochRecord | None, samplers: SamplerRecord) -> Run | None:
     """The samplers' run for this epoch, if they have begun one."""
     run = samplers["run"]
     return run if run and record and run["seed"] == record["seed"] else None
+
+
+def for_place(samplers: SamplerRecord, record: EpochRecord | None) -> SamplerRecord:
+    """With only those indices in flight that the epoch has yet to deliver."""
+    waiting = [
+        e for e in samplers["in_flight"] if record and not is_delivered(record, e["position"])
+    ]
+    return {**samplers, "in_flight": waiting}
 
 
 def without_checksums(samplers: SamplerRecord) -> SamplerRecord:

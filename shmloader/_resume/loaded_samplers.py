@@ -6,7 +6,7 @@ Meanwhile they show the saved epochs and states, and the program may change thos
 
 from __future__ import annotations
 
-from .content import Content, Run, SamplerSnapshot, SetEpochCall, run_of
+from .content import Arguments, Content, Run, SamplerSnapshot, SetEpochCall, run_of
 from .sampler_replay import Replay
 from .sampler_run import SamplerRun
 from .samplers import Samplers, are_equal
@@ -38,7 +38,7 @@ class LoadedSamplers:
             samplers.set_epochs(epochs, by_attribute=True)
         self._shown = samplers.snapshot()
 
-    def absorbs(self, which: int, epoch: int) -> bool:
+    def absorbs(self, which: int, epoch: int, arguments: Arguments) -> bool:
         """Whether this call of `set_epoch` repeats one that the saved epoch has had."""
         if not self.repeats_epoch:
             return False
@@ -56,6 +56,7 @@ class LoadedSamplers:
         call: SetEpochCall = {
             "which": which,
             "epoch": epoch,
+            "arguments": arguments,
             "after": 0,
             "global_seeds": None,
             "generators": {},

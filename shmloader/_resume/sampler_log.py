@@ -11,6 +11,7 @@ from shmloader._base import seeding
 
 from . import set_epoch_hook
 from .content import (
+    Arguments,
     Content,
     EpochRecord,
     Generators,
@@ -29,6 +30,8 @@ from .loaded_samplers import LoadedSamplers
 from .sampler_replay import OtherOrder
 from .sampler_run import SamplerRun, private_generators
 from .samplers import Samplers, are_equal, length_of
+
+_READ_AHEAD = 2  # Delivered batches that a library may not have given to the loop yet.
 
 NO_RUN: SamplerRecord = {
     "journal": [],
@@ -62,6 +65,7 @@ class SamplerLog:
         # What a replay would find without being told: now, and as the latest run began.
         self._known: SamplerSnapshot | None = None
         self._known_at_start: SamplerSnapshot | None = None
+        self._latest_delivered: list[int] = []  # Their indices are still in `undelivered`.
         self._left_seed: int | None = None
         self._is_busy = False
         self._before_change: SamplerRecord | None = None
@@ -74,8 +78,10 @@ class SamplerLog:
 
     def record(self) -> SamplerRecord:
         """A signal handler may ask for it at any moment."""
-        if self._before_change:
-            return self._before_change
+        if before := self._before_change:
+            if (now := before["now"]) and self.samplers.has_state and not now["states"]:
+                return {**before, "now": {**now, "states": self.samplers.states()}}
+            return before
         if self.loaded:
             return self.loaded.saved
         if self._live is None or self._live.has_ended:
@@ -148,7 +154,7 @@ class SamplerLog:
         if (run := saved["run"]) and live:  # On another rank, it has a checksum of its own now.
             progress = {"drawn": live.drawn, "has_ended": live.has_ended, "crc": live.crc}
             saved = {**saved, "run": {**run, **progress, "rank": self.samplers.rank()}}  # type: ignore[typeddict-item]
-        self._record, self._live = saved, live
+        self._record, self._live, self._latest_delivered = saved, live, []
         self._known = self._known_at_start = None
         self._calls_made, self.loaded = saved["calls"], None
 
@@ -183,14 +189,16 @@ class SamplerLog:
             with self._changing(self.record()):
                 live.use_up_loaded_place()
 
-    def on_set_epoch(self, sampler: Any, epoch: int, call: Callable[[], Any]) -> Any:
+    def on_set_epoch(
+        self, sampler: Any, epoch: int, call: Callable[[], Any], arguments: Arguments
+    ) -> Any:
         samplers = self.samplers
         which = next(
             (at for at, each in samplers.with_own_set_epoch().items() if each is sampler), None
         )
         if which is None or self._is_busy:
             return call()
-        if self.loaded and self.loaded.absorbs(which, epoch):
+        if self.loaded and self.loaded.absorbs(which, epoch, arguments):
             return None
         run = (self.loaded.saved if self.loaded else self._record)["run"]
         if run and epoch > max(
@@ -212,6 +220,7 @@ class SamplerLog:
             made: SetEpochCall = {
                 "which": which,
                 "epoch": epoch,
+                "arguments": arguments,
                 "after": draws,
                 "global_seeds": seeds,
                 "generators": self._unknown_among_moved(before, samplers.generators()),
@@ -258,7 +267,9 @@ class SamplerLog:
 
     def delivered(self, epoch: EpochRecord, position: int) -> None:
         if (live := self._live) and run_of(epoch, self._record):
-            live.undelivered.pop(position - live.offset, None)
+            self._latest_delivered.append(position - live.offset)
+            if len(self._latest_delivered) > _READ_AHEAD:
+                live.undelivered.pop(self._latest_delivered.pop(0), None)
 
     def _begin_run(self, epoch: EpochRecord, indices: list[int] | None, first: int) -> SamplerRun:
         """Draws the first batch too, so that a state has no run that could not be checked."""
@@ -267,7 +278,7 @@ class SamplerLog:
         if not (calls or samplers.needs_journal) and before["run"]:
             calls = [call for call in before["run"]["calls"] if not call["after"]]
         with self._changing(before):
-            self._live, self._calls_made = None, []
+            self._live, self._calls_made, self._latest_delivered = None, [], []
             samplers.search()
             journal = self._journal_with_latest_run() if samplers.needs_journal else []
             run = new_run(epoch["seed"], epoch["global_seeds"], samplers.snapshot())
@@ -307,9 +318,11 @@ class SamplerLog:
         number = live.drawn
         is_due = live.drawn == 1 or (every and live.drawn % every == 0)
         has_state = self.samplers.has_state or live.has_own_iterator
-        before = live.snapshot() if is_due and has_state else None
+        # If drawing does not change the states, `record` can read them at any moment.
+        is_moving = run["state_moves"] is not False or live.has_own_iterator
+        before = live.snapshot(is_moving) if is_due and has_state else None
         with self._changing(self._record_with(before)):
-            if before and live.may_have_place:
+            if before and is_moving:
                 probe, moves = live.draw_with_probe(before, run["state_moves"])
                 run = {**run, "probe": probe or run["probe"], "state_moves": moves}
             else:

@@ -14,6 +14,7 @@ import warnings
 from .content import VERSION, Run, SamplerSnapshot, SetEpochCall, new_run
 from .sampler_run import SamplerRun, private_generators
 from .samplers import Samplers, are_equal, length_of
+from .set_epoch_hook import call_again
 
 _SLOW_S = 3.0
 _DIFFERS = "gives another order than before the state was saved"
@@ -84,6 +85,8 @@ class Replay:
     def _to_saved_place(
         self, run: Run, now: SamplerSnapshot | None, indices: list[int] | None = None
     ) -> SamplerRun:
+        if run["state_moves"] and self._starts_anew(run):
+            run = {**run, "state_moves": False}
         live = self._from_probe(run) if run["state_moves"] else None
         if live and live.uses_globals:
             # Its state may only say what it has used up, and not how many batches it has given.
@@ -137,7 +140,7 @@ class Replay:
             if after in (None, call["after"]) and call["which"] in setters:
                 self._samplers.set_generators(call["generators"])
                 with private_generators(call["global_seeds"]):
-                    setters[call["which"]].set_epoch(call["epoch"])
+                    call_again(setters[call["which"]], call["arguments"])
 
     def _restore(
         self, snapshot: SamplerSnapshot, run: Run | None, are_finished: bool = False
@@ -202,6 +205,16 @@ class Replay:
             return None
         self._advance(live, run)
         return live
+
+    def _starts_anew(self, run: Run) -> bool:
+        """Whether a load is followed by a whole epoch, as when the state is only a generator's."""
+        samplers, probe = self._samplers, run["probe"]
+        length = length_of(samplers.chain[0])
+        if probe is None or length is None or samplers.needs_journal:
+            return False
+        self._restore(probe["snapshot"], run)
+        (trial := SamplerRun(samplers, run, probe["snapshot"])).skip_to(length + 1)
+        return trial.has_ended and trial.drawn == length
 
     def _keeps_place(self, live: SamplerRun, run: Run) -> bool:
         """Whether a load at this place gives the next batch. At an epoch's end, it may not."""

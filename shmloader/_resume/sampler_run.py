@@ -95,6 +95,8 @@ class SamplerRun:
             return None, state_moves
         if state_moves is None:
             state_moves = not are_equal(before["states"], self._samplers.states())
+        if not self.may_have_place:
+            return None, state_moves
         probe: Probe = {
             "drawn": number,
             "crc": crc,
@@ -174,8 +176,8 @@ class SamplerRun:
         """Whether a state could say how far it is. Around another sampler, it may be ahead."""
         return self.has_own_iterator or dataset_state.is_stateful(self._samplers.source)
 
-    def snapshot(self) -> SamplerSnapshot:
-        snapshot = self._samplers.snapshot()
+    def snapshot(self, with_states: bool = True) -> SamplerSnapshot:
+        snapshot = self._samplers.snapshot(with_states)
         if self.has_own_iterator:
             snapshot["own_iterator"] = {"iterator": copy.deepcopy(self._iterator.state_dict())}
         if self.private and self.may_have_place:

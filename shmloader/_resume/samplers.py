@@ -215,8 +215,9 @@ class Samplers:
             for sampler in (self._with_state if self.has_state else ())
         ]
 
-    def snapshot(self) -> SamplerSnapshot:
-        epochs, generators, states = self.epochs(), self.generators(), self.states()
+    def snapshot(self, with_states: bool = True) -> SamplerSnapshot:
+        epochs, generators = self.epochs(), self.generators()
+        states = self.states() if with_states else []
         return {"epochs": epochs, "generators": generators, "states": states, "own_iterator": None}
 
     def restore(self, snapshot: SamplerSnapshot, are_finished: bool = False) -> None:

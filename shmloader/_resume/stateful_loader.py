@@ -27,6 +27,7 @@ from .content import (
     Snapshots,
     Workers,
     count_delivered,
+    for_place,
     for_workers,
     is_under_way,
     new_record,
@@ -150,7 +151,9 @@ class StatefulDataLoader(DataLoader[_T_co]):
             log.expect_later_epoch()
         for sampler in log.samplers.chain:
             if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                log.on_set_epoch(sampler, int(epoch), functools.partial(set_epoch, epoch))
+                log.on_set_epoch(
+                    sampler, int(epoch), functools.partial(set_epoch, epoch), {"0": int(epoch)}
+                )
 
     def _plan_epoch(self) -> ResumablePlan:
         self._require_exact_dataset_state()
@@ -268,7 +271,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "workers": workers,
             "snapshots": snapshots,
             "stream_change": self._stream_change if record else self._changed_stream(),
-            "samplers": samplers,
+            "samplers": for_place(samplers, record),
             "unfinished": record,
         }
 

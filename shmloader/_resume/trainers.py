@@ -7,7 +7,7 @@ from typing import Any
 
 from shmloader._base import rng
 
-from .content import Content
+from .content import Content, for_place
 from .stateful_loader import StatefulDataLoader
 
 
@@ -42,6 +42,16 @@ class Place:
     def now(self) -> Content:
         """It stays as it is while the loader goes on."""
         return self._loader._content()
+
+    def with_latest_samplers(self, content: Content) -> Content:
+        """For a content from before a batch that was read ahead. The loop may have changed them."""
+        log, record = self._loader._log, content["unfinished"]
+        if not log.samplers.has_state:
+            return content
+        run, samplers = content["samplers"]["run"], log.record()
+        if not (run and samplers["run"] and run["seed"] == samplers["run"]["seed"]):
+            return content
+        return {**content, "samplers": for_place(samplers, record)}
 
     def state_from(self, content: Content) -> dict[str, Any]:
         return self._loader._seal(content)
