@@ -113,7 +113,7 @@ def test_the_epoch_ends_on_its_usual_last_batch_index():
     assert len(loader) == 8
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_state_of_each_format_is_resized(version):
     saved = json.loads((FIXTURES / f"state-{version}-distributed.json").read_text())
     assert saved["state"]["version"] == version

@@ -22,6 +22,7 @@ from support.compare import assert_same, random_streams, seed_everything
 from support.datasets import Computed, Counting, Sharded, draws, identity
 from support.depth import examples
 from support.processes import run, script
+from support.samplers import InPlace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 _TRACED = ("shmloader._resume", "shmloader._loader")
@@ -187,6 +188,7 @@ KINDS = {
     "global generators": lambda f: (Computed(11, f), {"sampler": FromGlobals()}),
     "a state and global generators": lambda f: (Computed(11, f), {"sampler": Jittered(9)}),
     "generator made late": lambda f: (Computed(11, f), {"sampler": MakesItsGenerator()}),
+    "journal": lambda f: (Computed(16, f), {"sampler": InPlace()}),
     "stream that shuffles": lambda f: (ShuffledInBlocks(12, f, 12), {}),
     "stream that shuffles blocks": lambda f: (ShuffledInBlocks(12, f, 3), {}),
     "stream": lambda f: (Sharded(11, f), {}),
@@ -396,8 +398,12 @@ def fixture_rest(loader):
     return [[leaf.tolist() for leaf in (*drawn, *rest)] for drawn, *rest in [*loader, *loader]]
 
 
-@pytest.mark.parametrize("name", ["shuffle", "stateful sampler", "stateful stream", "stream"])
-@pytest.mark.parametrize("version", [1, 2, 3])
+IN_EACH_FORMAT = ["shuffle", "stateful sampler", "stateful stream", "stream"]
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [*itertools.product(IN_EACH_FORMAT, [1, 2, 3, 4]), ("journal", 4)]
+)
 def test_a_state_of_each_format_resumes(name, version):
     saved = json.loads((FIXTURES / f"state-{version}.json").read_text())[name]
     assert saved["state"]["version"] == version
@@ -472,8 +478,9 @@ def test_an_error_that_the_loop_went_past_is_not_met_again(workers):
 
 
 @pytest.mark.parametrize("name", ["global generators", "stream that shuffles", "stream"])
-def test_a_state_of_format_3_continues_its_random_numbers(name):
-    saved = json.loads((FIXTURES / "state-3.json").read_text())[f"{name}, no batch_seed"]
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_state_from_format_3_on_continues_its_random_numbers(name, version):
+    saved = json.loads((FIXTURES / f"state-{version}.json").read_text())[f"{name}, no batch_seed"]
     loader = fixture_loader(name)
     loader.batch_seed = None
     loader.load_state_dict(saved["state"])

@@ -126,6 +126,18 @@ class Prepared(OfSixteen):
         return iter(self.indices)
 
 
+class FoldsItsEpoch(OfSixteen):
+    """No attribute holds the epoch itself."""
+
+    seed = 7
+
+    def set_epoch(self, epoch):
+        self.seed = 1000 * epoch + 7
+
+    def __iter__(self):
+        return iter(order_for(self.seed))
+
+
 class Reseeded(OfSixteen):
     def __init__(self):
         self.generator = random.Random(0)
