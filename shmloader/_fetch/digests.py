@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import marshal
 import os
+import struct
 import types
 import zlib
 from collections.abc import Iterator
@@ -36,8 +36,9 @@ def extend(earlier: Digest, batch: Any) -> Digest:
 def extend_by_indices(crc: int, indices: Any, version: int = 4) -> int:
     """Takes what a sampler gives for one batch, and the version of the state that it is for."""
     try:
-        return zlib.crc32(array.array("q", indices if type(indices) is list else [indices]), crc)
-    except (TypeError, OverflowError):
+        numbers = indices if type(indices) is list else [indices]
+        return zlib.crc32(struct.pack(f"{len(numbers)}q", *numbers), crc)
+    except (TypeError, struct.error):
         if version == 1:
             return crc
     if version >= 4:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import itertools
 import struct
+import types
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,8 @@ from shmloader._fetch import dataset_state, digests
 from .content import Probe, Run, SamplerSnapshot
 from .samplers import Samplers, Shuffler, are_equal
 
-_CHUNK = 1 << 16  # Indices that a replay reads at once.
+_CHUNK = 1 << 12  # Indices that a replay reads at once.
+_NEVER_REWIND: tuple[type, ...] = (type(iter([])), types.GeneratorType)
 
 
 class SamplerRun:
@@ -62,8 +64,12 @@ class SamplerRun:
                 if self._saved_iterator:
                     dataset_state.load(self._iterator, self._saved_iterator["iterator"])
                 # islice and `for` would call the iterator's `__iter__`, in which it may rewind.
-                items = map(next, itertools.repeat(self._iterator))
-                self._items = itertools.islice(items, self.most_indices)
+                items = self._iterator
+                if type(items) not in _NEVER_REWIND:
+                    items = map(next, itertools.repeat(items))
+                if self.most_indices is not None:
+                    items = itertools.islice(items, self.most_indices)
+                self._items = items
             yield self._items
 
     def open(self) -> None:
@@ -138,9 +144,15 @@ class SamplerRun:
                 size = 1
             while self.drawn < drawn and not self.has_ended:
                 if size is None:
-                    self._draw(items)
+                    self._skip_batches(items, int(min(drawn - self.drawn, _CHUNK)))
                 else:
                     self._skip_chunk(items, size, int(min(drawn - self.drawn, _CHUNK // size + 1)))
+
+    def _skip_batches(self, items: Iterator[Any], count: int) -> None:
+        goal = self.drawn + count
+        for batch in itertools.islice(items, count):
+            self.drawn, self.crc = self.drawn + 1, self.extend(self.crc, batch)
+        self.has_ended = self.drawn < goal
 
     def _skip_chunk(self, items: Iterator[Any], size: int, count: int) -> None:
         chunk = list(itertools.islice(items, count * size))
@@ -153,7 +165,7 @@ class SamplerRun:
         batches = range(0, len(chunk), size)
         self.drawn += len(batches)
         try:
-            self.crc = zlib.crc32(struct.pack(f"{len(chunk)}q", *chunk), self.crc)
+            self.crc = zlib.crc32(struct.Struct(f"{len(chunk)}q").pack(*chunk), self.crc)
         except (struct.error, TypeError):
             for at in batches:
                 self.crc = self.extend(self.crc, chunk[at : at + size] if is_batched else chunk[at])

@@ -221,9 +221,7 @@ def test_a_copy_of_a_sampler_whose_set_epoch_is_recorded_is_independent(make, co
 
 
 @pytest.mark.parametrize("copier", COPIERS)
-@pytest.mark.parametrize(
-    "kind", [InPlace, pytest.param(ShufflesOnWhenTold, marks=pytest.mark.patches)]
-)
+@pytest.mark.parametrize("kind", [InPlace, ShufflesOnWhenTold])
 def test_a_copy_of_a_loader_keeps_its_journal(kind, copier):
     def make(seed):
         seed_everything(seed)
@@ -270,3 +268,52 @@ def test_only_a_slow_replay_warns_and_it_names_the_cure(seconds, count):
     for warning in caught:
         assert "Slow runs through the 5 epochs" in str(warning.message)
         assert "state_dict()" in str(warning.message)
+
+
+class SavesOnlyItsGenerator:
+    def __init__(self):
+        self.rng = np.random.default_rng(5)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return (int(self.rng.integers(100)) for _ in range(8))
+
+    def set_epoch(self, epoch, stage):
+        pass
+
+    def state_dict(self):
+        return self.rng.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state = state
+
+
+class Staged:
+    offset = 0
+
+    def __iter__(self):
+        return iter(range(self.offset, self.offset + 8))
+
+    def set_epoch(self, epoch, stage):
+        self.offset += epoch + stage
+
+
+@pytest.mark.parametrize("kind", [SavesOnlyItsGenerator, Staged])
+def test_a_state_without_a_place_and_a_set_epoch_with_two_arguments(kind):
+    def train(first=0, state=None):
+        loader = StatefulDataLoader(range(100), None, sampler=kind())
+        if state:
+            loader.load_state_dict(state)
+        seen, saved = [], []
+        for epoch in range(first, 3):
+            loader.sampler.set_epoch(epoch, stage=10)
+            for index in loader:
+                seen.append(index)
+                saved.append((epoch, loader.state_dict()))
+        return seen, saved
+
+    whole, saved = train()
+    for done, checkpoint in enumerate(saved, 1):
+        assert train(*checkpoint)[0] == whole[done:], done

@@ -156,3 +156,40 @@ def test_accelerates_own_sharding_is_not_resumed_on_another_size(tmp_path):
     run(torchrun(2, path), cwd=tmp_path)
     error = run([python, path], code=1, cwd=tmp_path).stderr
     assert "to 2 processes, and cannot go on exactly on 1" in error
+
+
+class Curriculum:
+    level = drawn = 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        while self.drawn < 6:
+            self.drawn += 1
+            yield 10 * self.level + self.drawn
+        self.drawn = 0
+
+    def state_dict(self):
+        return {"level": self.level, "drawn": self.drawn}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_what_the_step_did_to_a_sampler_is_saved_although_accelerate_reads_ahead():
+    def train(state=None):
+        sampler = Curriculum()
+        loader = accelerate.Accelerator().prepare(StatefulDataLoader(range(100), sampler=sampler))
+        if state:
+            loader.load_state_dict(state)
+        seen, states = [], []
+        for batch in loader:
+            sampler.level += 1
+            seen.append(batch.item())
+            states.append(loader.state_dict())
+        return seen, sampler.level, states
+
+    whole, level, states = train()
+    for done in range(1, 5):
+        assert train(states[done - 1])[:2] == (whole[done:], level)
