@@ -117,6 +117,10 @@ class Draft:
         """An image of this size without pixels, for torchvision to draw parameters for."""
         return _blank(self.form.channels, self.height, self.width)
 
+    def draw(self, step: Any) -> Any:
+        """A v2 step's parameters for this image."""
+        return step.make_params([self.blank()]) if hasattr(step, "make_params") else None
+
     def require_size(self, height: int, width: int) -> None:
         if not is_within_limits(height, width) or (not self.is_pil and min(height, width) == 1):
             raise Unfused("its result is too small or too large")

@@ -13,7 +13,7 @@ import torch
 
 from shmloader._base import torch_private
 
-from . import probes, rules, settings
+from . import conversions, probes, registry, rules, settings
 from .draft import Unfused
 
 # An instance with one of these attributes does not behave as its class does.
@@ -95,11 +95,11 @@ class Plan:
 
     def _parse(self, step: Any) -> list[Node]:
         kind = type(step)
-        rule = rules.rule_for(kind)
-        is_container = kind is torch.nn.Sequential or rules.is_container(kind)
+        rule = registry.rule_for(kind)
+        is_container = kind is torch.nn.Sequential or registry.is_container(kind)
         if rule is None and not is_container:
             is_subclass = any(
-                rules.rule_for(base) or rules.is_container(base) for base in kind.__mro__
+                registry.rule_for(base) or registry.is_container(base) for base in kind.__mro__
             )
             return [Node(step, reason="a subclass may do anything" if is_subclass else "no kernel")]
         self._watch.add(step)
@@ -131,6 +131,8 @@ class Plan:
         if isinstance(rule, rules.Edit):
             node.takes_tensors = rule.takes_tensors(step)
             node.takes_images = probes.is_exact(rule, False)
+        elif isinstance(rule, rules.Assist):
+            node.takes_tensors = False
         elif any(type(value) in (np.ndarray, torch.Tensor) for value in vars(step).values()):
             self._with_arrays.append(node)
         return node
@@ -144,7 +146,7 @@ def _follow_the_input(steps: list[Node]) -> None:
         if node.reason:
             pass
         elif isinstance(rule, rules.Conversion):
-            if not is_converting and (has_floats or isinstance(rule, rules.Normalize)):
+            if not is_converting and (has_floats or isinstance(rule, conversions.Normalize)):
                 node.reason = _CONVERTED
         elif has_floats:
             node.reason = _CONVERTED
@@ -155,7 +157,7 @@ def _follow_the_input(steps: list[Node]) -> None:
         is_converting = isinstance(rule, rules.Conversion) and not node.reason
         if type(node.step).__name__ == "ToPILImage":
             has_tensor = has_floats = False
-        for known in map(rules.rule_for, type(node.step).__mro__):
+        for known in map(registry.rule_for, type(node.step).__mro__):
             if isinstance(known, rules.Conversion):
                 has_tensor, has_floats = True, has_floats or known.changes_values
 

@@ -92,6 +92,17 @@ class _Edit(_Fused):
         return draft
 
 
+class _Assisted(_Fused):
+    def __init__(self, node: Node, rule: rules.Assist) -> None:
+        super().__init__([node])
+        self._node, self._rule = node, rule
+
+    def take(self, draft: Draft) -> Any:
+        if not draft.is_pil:
+            raise Unfused("no kernel for this input")
+        return self._rule.call(self._node.step, self._node.settings, draft.finish())
+
+
 class _Move(_Fused):
     """A ToImage or PILToTensor with edits after it."""
 
@@ -155,6 +166,8 @@ class _Builder:
             return self._guarded(_Sometimes(node, self.stages_of(node.inner)))
         if isinstance(node.rule, rules.Edit) and not node.reason:
             return self._guarded(_Edit(node, node.rule))
+        if isinstance(node.rule, rules.Assist) and not node.reason:
+            return self._guarded(_Assisted(node, node.rule))
         self._follows_users_code = True
         return _AsItIs(node.step)
 
