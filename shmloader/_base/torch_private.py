@@ -37,6 +37,7 @@ collate_arrays = collate.collate_numpy_array_fn
 reduce_tensor: Callable[[Any], Any] = reductions.reduce_tensor
 reduce_storage: Callable[[Any], Any] = reductions.reduce_storage
 from_dlpack = torch._C._from_dlpack
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # The path of a loaded library that links to LibTorch.
 LIBRARY = os.fsencode(torch._C.__file__)
 

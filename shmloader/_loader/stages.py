@@ -28,7 +28,7 @@ def run_stages(answer: Answer, pin: Pin | None) -> Answer:
         if answer.kind == ERROR:
             answer.value = value.rebuild()
         else:
-            answer.value, answer.snapshot, answer.bad = value
+            answer.value, answer.snapshot, answer.bad, answer.transforms = value
     except Exception as error:
         where = f"in the main process, receiving from DataLoader worker process {answer.worker}"
         fail(answer, error, where)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shmloader import _transforms
 from shmloader._base import fields, native, seeding, torch_private
 from shmloader._fetch import BatchRunner, Stopped, WorkerHost
 from shmloader._transport import (
@@ -38,7 +39,7 @@ from shmloader._transport import (
 if TYPE_CHECKING:
     from .job_pickling import Shipment
 
-_NO_BATCH = None, None, ()
+_NO_BATCH = None, None, (), None
 
 
 class _Cancelled(BaseException):
@@ -113,6 +114,7 @@ class Worker:
         if not self._port.begin_cleanup():
             return
         self._runner = None
+        _transforms.forget_transforms()
         # Before this version, stock's workers run no dataset's finalizer, and some rely on that.
         if torch.__version__ >= "2.14.0.dev0" and hasattr(self, "_job"):
             torch_private.swap_worker_info(None)
@@ -187,7 +189,7 @@ class Worker:
         elif kind == INSPECT:
             kind, value = BATCH, _NO_BATCH
             with contextlib.suppress(Exception):
-                value = codec.loads(body)(self._job.dataset), None, ()
+                value = codec.loads(body)(self._job.dataset), *_NO_BATCH[1:]
         elif self._ended:
             kind, value = END, _NO_BATCH
         elif self._epoch_failure:
@@ -228,6 +230,7 @@ class Worker:
         except Exception as error:
             return ERROR, Failure.capture(error, self._where, "While unpickling the indices.")
         batch_index, self._indices, param = task
+        _transforms.wrap_imported_classes()
         try:
             if runner.managed and self._host.is_concurrent:
                 # A probe must be alone, or another sample's crash would be taken for its own.
@@ -245,7 +248,7 @@ class Worker:
                 detail = runner.explain(error, self._indices)
             return ERROR, Failure.capture(error, self._where, detail)
         self._ended = kind == END
-        return kind, value
+        return kind, [*value, _transforms.timings.take()]
 
     def _explain_sending(self) -> str:
         if self._is_iterable:

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shmloader._base import MAY_PATCH, native
+from shmloader._transforms import prepare_for_workers
 from shmloader._transport import Descriptor, Job, WorkerDiedError
 
 from . import signals, worker_main
@@ -116,6 +117,8 @@ class WorkerProcess:
         self, context: Any, job: Job | Shipment, boot: Callable[..., worker_main.Boot]
     ) -> None:
         method = context.get_start_method()
+        if method == "fork":
+            prepare_for_workers()
         with self._for_child, signals.blocked_for_child(method):
             ring = self._until_started(os.dup(self.ring.fileno()))
             arguments = boot(self._link, ring, self._bell, self._stack), job

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .transforms import TransformStats
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -71,6 +73,7 @@ class Facts:
     integer_indices: int = 0  # How many a batch has. A cache stores no sample of another index.
     spare_bytes: float = 0.0
     has_torchvision: bool = False  # Whether the program has imported it.
+    transforms: tuple[TransformStats, ...] = ()
     cache: CacheStats | None = None
 
     @property

@@ -67,6 +67,7 @@ def measured_facts(meter: Meter, recent: tuple[BatchTimes, ...], cache: CacheSta
         integer_indices=_integer_indices(meter),
         spare_bytes=machine.spare_memory(),
         has_torchvision="torchvision" in sys.modules,
+        transforms=meter.transforms.snapshot(),
         cache=cache,
     )
 

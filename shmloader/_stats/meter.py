@@ -19,6 +19,7 @@ from shmloader._transport import Answer, Clocks
 
 from .facts import CacheStats, Setup
 from .trace import KEPT_BATCHES
+from .transforms import TransformTotals
 
 _SLOWEST_KEPT = 5
 # Reading the OS's clocks costs microseconds, so it is not done for each of many small batches.
@@ -74,6 +75,7 @@ class Meter:
         # Brings `times` up to date while workers run. Weak, or it would keep them and the dataset.
         self.refresh: WeakMethod[Callable[[], None]] | None = None
         self.bad_samples: list[BadSample] = []
+        self.transforms = TransformTotals()
         self._stores: list[Any] = []
         self._cache_directory: str | None = None
         self._cache_at_start = self._cache_at_end = self._read_caches()
@@ -147,6 +149,8 @@ class Meter:
         self.batches[worker] += 1
         self.nbytes += answer.nbytes
         self.pin_s += answer.pin_s
+        if answer.transforms:
+            self.transforms.add(answer.transforms)
 
     def note_slow(self, seconds: float, batch_index: int, worker: int, indices: Any) -> None:
         """For a batch that took longer than `slow_s`."""

@@ -15,6 +15,7 @@ from .facts import CacheStats, Facts
 from .measurement import measured_facts
 from .meter import BadSample, Meter
 from .trace import BatchTimes, chrome_trace
+from .transforms import TransformStats
 from .verdict import verdict
 
 
@@ -66,6 +67,8 @@ class Stats:
     """With `prefetch_next_epoch`: how many were begun in the epoch before."""
     no_head_start: str | None = None
     """With `prefetch_next_epoch`: why none were."""
+    transforms: tuple[TransformStats, ...] = ()
+    """Each Compose that ran in the workers."""
 
     # Each snapshot has its own. They are no fields, so that `asdict` and `repr` leave them out.
     _facts: ClassVar[Facts]
@@ -101,6 +104,7 @@ class Stats:
                 f"Slow: batch {slow.batch_index} took {slow.seconds * 1000:.1f} ms in worker "
                 f"{slow.worker}{indices}"
             )
+        lines += map(str, self.transforms)
         if self.auto_workers:
             lines.append(f'num_workers="auto" chose {self.auto_workers}.')
         if self.batches_begun_early:
@@ -148,6 +152,7 @@ def take_snapshot(
         auto_workers=auto_workers,
         batches_begun_early=meter.batches_begun_early,
         no_head_start=meter.no_head_start,
+        transforms=meter.transforms.snapshot(),
     )
     recent = tuple(map(BatchTimes._make, meter.recent.copy()))
     vars(stats).update(_facts=measured_facts(meter, recent, stats.cache), _recent=recent)

@@ -258,7 +258,8 @@ def _computing(facts: Facts) -> Advice:
     else:
         part, seconds = "__getitem__", facts.fetch_s
         cure = (
-            f"{_cache(facts)} {_fuse(facts)}".strip() or "Profile it on a few samples to see why."
+            " ".join(filter(None, [_slowest_step(facts), _cache(facts), _fuse(facts)]))
+            or "Profile it on a few samples to see why."
         )
     cause = f"{part} is the bottleneck, with {seconds / facts.work_s:.0%} of a batch's work"
     if advice := _more_workers(facts, f"{cause}, and cores are free."):
@@ -288,8 +289,18 @@ def _cache(facts: Facts) -> str:
     )
 
 
+def _slowest_step(facts: Facts) -> str:
+    steps = [step for transform in facts.transforms for step in transform.steps]
+    if not steps:
+        return ""
+    step = max(steps, key=lambda each: each.seconds)
+    cost = f"{step.seconds * 1000:.2f} ms a sample"
+    manner = "with the fused steps before it" if step.fused else "and runs as it is"
+    return f"Of the transforms, {step.name} is the slowest: it takes {cost}, {manner}."
+
+
 def _fuse(facts: Facts) -> str:
-    if not (AVAILABLE and facts.has_torchvision):
+    if facts.setup.workers or not (AVAILABLE and facts.has_torchvision):
         return ""
     return (
         "If the dataset has torchvision transforms that are not fused yet, put "

@@ -22,19 +22,19 @@ class ToImage(Conversion):
 
 
 class ToTensor(Conversion):
-    gains = changes_values = True
+    gains = makes_floats = True
 
 
 class ToDtype(Conversion):
-    gains = changes_values = True
+    gains = makes_floats = True
 
     def read(self, step: Any) -> None:
-        if type(step.dtype) is not torch.dtype:
-            raise Unfused("its dtype depends on the input's class")
+        if type(step.dtype) not in (torch.dtype, dict):
+            raise Unfused("its dtype is no dtype and no plain dict")
 
 
 class Normalize(Conversion):
-    changes_values = True
+    makes_floats = True
 
     def read(self, step: Any) -> Hashable:
         return settings.per_channel("mean", step.mean), settings.per_channel("std", step.std)

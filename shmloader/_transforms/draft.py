@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any
 
@@ -11,7 +12,8 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from . import pillow, tables
-from .fused import StoredImage
+from .samples import Sample
+from .stored import StoredImage
 from .tables import Form
 
 Edit = tuple[Any, ...]  # As `native.render_values` takes it.
@@ -46,6 +48,14 @@ def draft_of(value: Any) -> Draft | None:
     elif type(value) is torch.Tensor or type(value) is tv_tensors.Image:
         return _draft_of_tensor(value)
     return None
+
+
+def draft_of_sample(value: Any) -> Draft | None:
+    sample = Sample.of(value)
+    draft = draft_of(sample.image) if sample else None
+    if draft is not None:
+        draft.sample = sample
+    return draft
 
 
 def draft_of_stored(image: StoredImage) -> Draft | None:
@@ -100,6 +110,7 @@ class Draft:
     def __init__(self, source: Any, form: Form, height: int, width: int) -> None:
         self._source = source
         self.stored: StoredImage | None = None  # The image whose pixels `source` is.
+        self.sample: Sample | None = None  # What goes with the image.
         self.form, self.height, self.width = form, height, width
         self.is_pil = form.kind is Image.Image
         self._edits: list[Edit] = []
@@ -113,12 +124,23 @@ class Draft:
         kind, channels, _ = self.form
         return issubclass(kind, torch.Tensor) and min(channels, self.height, self.width) > 1
 
+    @property
+    def is_edited(self) -> bool:
+        return bool(self._edits) or (self.form.kind is not type(self._source) and not self.is_pil)
+
+    def copy(self) -> Draft:
+        twin = copy.copy(self)
+        twin._edits = self._edits.copy()
+        return twin
+
     def blank(self) -> torch.Tensor:
         """An image of this size without pixels, for torchvision to draw parameters for."""
         return _blank(self.form.channels, self.height, self.width)
 
     def draw(self, step: Any) -> Any:
-        """A v2 step's parameters for this image."""
+        """A v2 step's parameters for this image. The rest of the sample is transformed now."""
+        if self.sample:
+            return self.sample.draw(step, self.blank())
         return step.make_params([self.blank()]) if hasattr(step, "make_params") else None
 
     def require_size(self, height: int, width: int) -> None:
@@ -159,24 +181,30 @@ class Draft:
         if edit != "saturation":
             self._keeps_info = False
 
-    def move_into(self, kind: type) -> None:
-        """As PILToTensor does for Tensor, and ToImage for torchvision's Image."""
+    def form_in(self, kind: type) -> Form:
         old_kind, channels, is_planar = self.form
         if min(channels, self.height, self.width) == 1 or (
             kind is torch.Tensor and not self.is_pil
         ):
             raise Unfused("no kernel for this input")
-        if not issubclass(old_kind, torch.Tensor):
+        return Form(kind, channels, is_planar or old_kind is np.ndarray)
+
+    def move_into(self, kind: type) -> None:
+        """As PILToTensor does for Tensor, and ToImage for torchvision's Image."""
+        form = self.form_in(kind)
+        if not issubclass(self.form.kind, torch.Tensor):
             self._load()
             self._base = len(self._edits), self.height, self.width
-        self.form = Form(kind, channels, is_planar or old_kind is np.ndarray)
-        self.is_pil = False
+        self.form, self.is_pil = form, False
 
     def look_up(self, table: tables.Table) -> torch.Tensor:
         return table.render(self._memory(), _without_waste(self._edits), self.height, self.width)
 
     def finish(self) -> Any:
         """What the steps so far would have returned."""
+        return self.sample.around(self.image()) if self.sample else self.image()
+
+    def image(self) -> Any:
         if issubclass(self.form.kind, torch.Tensor):
             return self._as_tensor()
         if not self._edits:

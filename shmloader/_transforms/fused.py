@@ -6,9 +6,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from shmloader._base import AVAILABLE, torch_private
+
+from . import in_workers
+from .stored import StoredImage
 
 if TYPE_CHECKING:
     from .program import Program
@@ -34,20 +37,10 @@ def unfused(transform: Any) -> Any:
     return transform.__wrapped__ if type(transform) is Fused else transform
 
 
-class StoredImage(Protocol):
-    """A PIL image whose pixels lie in a cache."""
-
-    @property
-    def info(self) -> dict[Any, Any]: ...
-
-    def as_array(self) -> Any:
-        """A read-only view of an RGB or L image's pixels, or else None."""
-
-    def as_image(self) -> Any: ...
-
-
 def call_on_stored(transform: Callable[[Any], Any], image: StoredImage) -> Any:
     """`transform(image.as_image())`. Fused steps read the pixels where they lie."""
+    if in_workers.is_wrapped(transform):
+        return in_workers.call(transform, (image,), is_stored=True)
     program = transform._current_program() if type(transform) is Fused else None
     return program.run_on_stored(image) if program else transform(image.as_image())
 
@@ -55,33 +48,36 @@ def call_on_stored(transform: Callable[[Any], Any], image: StoredImage) -> Any:
 class Fused:
     """Its public attributes, such as `transforms`, are those of the original."""
 
-    # The program is a cache. Out of `__dict__`, it is no part of the object's state.
-    __slots__ = ("__dict__", "__weakref__", "_program")
+    # The programs are a cache. Out of `__dict__`, they are no part of the object's state.
+    __slots__ = ("__dict__", "__weakref__", "_latest_call", "_programs")
 
     def __init__(self, transform: Callable[..., Any]) -> None:
         self.__wrapped__ = transform
-        self._program: Program | None = None
+        self._programs: dict[bool, Program] = {}
+        self._latest_call: int | None = 1  # The number of its inputs; None if any had a name.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fused, (None,), vars(self)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if len(inputs) == 1 and not named and (program := self._current_program()):
-            return program.run(inputs[0])
+        self._latest_call = None if named else len(inputs)
+        if inputs and not named and (program := self._current_program(len(inputs) > 1)):
+            return program.run(inputs if len(inputs) > 1 else inputs[0])
         return self.__wrapped__(*inputs, **named)
 
-    def _current_program(self) -> Program | None:
+    def _current_program(self, spreads: bool = False) -> Program | None:
         """None while a mode or a hook would miss the calls that fusing leaves out."""
         if torch_private.modes_can_change_operators() or torch_private.all_modules_are_hooked():
             return None
-        program = self._program
+        program = self._programs.get(spreads)
         if program and program.plan.transform is self.__wrapped__ and program.plan.is_current():
             return program
         if not (AVAILABLE and _has_torchvision()):
             return None
+        from .plan import Plan
         from .program import Program
 
-        self._program = program = Program(self.__wrapped__)
+        self._programs[spreads] = program = Program(Plan(self.__wrapped__, spreads))
         return program
 
     def __getattr__(self, name: str) -> Any:
@@ -106,9 +102,12 @@ class Fused:
             setattr(self.__wrapped__, name, value)
 
     def __repr__(self) -> str:
-        if program := self._current_program():
+        inputs = self._latest_call
+        if inputs and (program := self._current_program(inputs > 1)):
             return "\n    ".join(["fuse(", *program.plan.lines()]) + "\n)"
-        if not AVAILABLE:
+        if not inputs:
+            reason = "its input is passed by name"
+        elif not AVAILABLE:
             reason = "no kernels on this system"
         elif not _has_torchvision():
             reason = "no kernel"

@@ -8,12 +8,44 @@ from typing import Any
 
 from torchvision.transforms import InterpolationMode
 
-from . import pillow, settings
+from . import pillow, samples, settings
 from .draft import Draft, Unfused
 from .rules import Edit, Rule, draw_against
 
 _EXAMPLE_FILTERS = InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, InterpolationMode.NEAREST
 _EXAMPLE_BORDERS = "edge", "reflect", "symmetric"
+
+
+def order_of_passes(draft: Draft) -> pillow.PassOrder | None:
+    if not draft.is_pil:
+        return None
+    if (order := pillow.pass_order()) is None:
+        raise Unfused("the installed Pillow resizes differently")
+    return order
+
+
+def require_crop(draft: Draft, narrowest: float, widest: float) -> None:
+    """If ten draws fail, the crop's side comes from the ratio, and must not round to nothing."""
+    if draft.width / narrowest <= 0.5 or draft.height * widest <= 0.5:
+        raise Unfused("its crop may be empty")
+
+
+def crop_centre(
+    step: Any, draft: Draft, size: Sequence[int], border: str, fill: tuple[int, ...]
+) -> None:
+    """An image that is too small is padded first."""
+    height, width = size
+    draft.require_size(height, width)
+    rows, columns = max(0, height - draft.height), max(0, width - draft.width)
+    sides = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
+    if any(sides):
+        _Padding.require_room(draft, sides, border, fill)
+        if not draft.is_pil:
+            raise Unfused("it pads a tensor")
+    draft.draw(step)
+    if any(sides):
+        draft.pad(sides, border, (fill * 3)[:3])
+    draft.crop(round((draft.height - height) / 2), round((draft.width - width) / 2), height, width)
 
 
 class HorizontalFlip(Edit):
@@ -47,14 +79,6 @@ class _Resizing(Edit):
         """Newer versions take "bilinear" for InterpolationMode.BILINEAR."""
         return type(self.step_class(1).interpolation) is str
 
-    @staticmethod
-    def order(draft: Draft) -> pillow.PassOrder | None:
-        if not draft.is_pil:
-            return None
-        if (order := pillow.pass_order()) is None:
-            raise Unfused("the installed Pillow resizes differently")
-        return order
-
 
 class Resize(_Resizing):
     examples = (
@@ -80,7 +104,7 @@ class Resize(_Resizing):
                 short, long = int(longest * short / long), longest
             height, width = (long, short) if draft.width <= draft.height else (short, long)
         draft.require_size(height, width)
-        order = self.order(draft)
+        order = order_of_passes(draft)
         draft.draw(step)
         draft.resize(height, width, name, order)
 
@@ -97,10 +121,8 @@ class RandomResizedCrop(_Resizing):
     def apply(self, step: Any, read: Any, draft: Draft) -> None:
         (height, width), name, (narrowest, widest) = read
         draft.require_size(height, width)
-        order = self.order(draft)
-        # If ten draws fail, the crop's side comes from the ratio, and must not round to nothing.
-        if draft.width / narrowest <= 0.5 or draft.height * widest <= 0.5:
-            raise Unfused("its crop may be empty")
+        order = order_of_passes(draft)
+        require_crop(draft, narrowest, widest)
         if self.is_v2:
             box = draft.draw(step)
             draft.crop(box["top"], box["left"], box["height"], box["width"])
@@ -116,19 +138,7 @@ class CenterCrop(Edit):
         return settings.size(step)
 
     def apply(self, step: Any, read: Any, draft: Draft) -> None:
-        height, width = read
-        draft.require_size(height, width)
-        rows, columns = max(0, height - draft.height), max(0, width - draft.width)
-        if rows or columns:
-            draft.require_size(draft.height + rows, draft.width + columns)
-            if not draft.is_pil:
-                raise Unfused("it pads a tensor")
-        draft.draw(step)
-        if rows or columns:
-            sides = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
-            draft.pad(sides, "constant", (0, 0, 0))
-        top, left = round((draft.height - height) / 2), round((draft.width - width) / 2)
-        draft.crop(top, left, height, width)
+        crop_centre(step, draft, read, "constant", (0,))
 
 
 class _Padding(Edit):
@@ -136,8 +146,8 @@ class _Padding(Edit):
         border, fill = settings.border(step), step.fill
         if self.is_v2:  # It reads its own copy, which maps classes of input to fills.
             fills = vars(step).get("_fill")
-            if type(fills) is not dict or list(fills) != ["others"]:
-                raise Unfused("its fill depends on the input's class")
+            if type(fills) is not dict or fills.keys() - samples.ANNOTATIONS != {"others"}:
+                raise Unfused("its fill depends on the image's class")
             fill = fills["others"]
         return border, settings.fill(fill)
 

@@ -103,6 +103,8 @@ def _resizes_alike(sizes: tuple[int, int, int, int], name: str, is_height_first:
     return render(pixels, [edit], 3, height, width).tobytes() == theirs.tobytes()
 
 
+@functools.cache
 def noise(channels: int, height: int, width: int) -> np.ndarray[Any, Any]:
+    """Its callers share it, and do not write to it."""
     shape = (height, width) if channels == 1 else (height, width, channels)
     return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)

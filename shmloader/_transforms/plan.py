@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,22 +17,48 @@ from shmloader._base import torch_private
 from . import conversions, probes, registry, rules, settings
 from .draft import Unfused
 
-# An instance with one of these attributes does not behave as its class does.
-_METHODS = {"forward", "transform", "get_params", "make_params", "check_inputs"}
 _CONVERTED = "its input is no longer an 8-bit image"
+DIFFERS = "the installed Pillow or torchvision gives other results"
+
+# Where a step is: its list and its place there, then those of the containers around it.
+_Path = tuple[tuple[Iterable[Any], int], ...]
 
 
-@dataclass
+@dataclass(slots=True)
 class Node:
-    """One step. A Compose has no node: its steps take its place."""
+    """One step. A Compose that is given one input has no node: its steps take its place."""
 
     step: Any
+    call: Callable[..., Any]
+    path: _Path
     rule: rules.Rule | None = None
-    reason: str = ""  # Why it runs as it is.
-    settings: Any = None  # What the rule has read from it.
-    takes_images: bool = True  # It may be fused for tensors only, or for images only.
-    takes_tensors: bool = True
-    inner: list[Node] | None = None  # The steps of a RandomApply.
+    reason: str = ""  # Why it always runs as it is.
+    settings: Any = None  # What the rule has read from it, or a RandomApply's chance.
+    takes_tensors: bool = True  # It may be fused for images only.
+    inner: list[Node] | None = None  # The steps of a container.
+    row: int = 0  # Its place among the steps that are no containers.
+    calls: int = 0
+    refusals: int = 0  # Calls for which it ran as it is, and the latest reason.
+    refusal: str = ""
+
+    def note_call(self, refusal: str) -> None:
+        self.calls += 1
+        if refusal:
+            self.refusals, self.refusal = self.refusals + 1, refusal
+
+    def verdict(self) -> str:
+        if self.reason or 0 < self.refusals == self.calls:
+            return f"as it is ({self.reason or self.refusal})"
+        if self.refusals:
+            return f"as it is for {self.refusals} of {self.calls} samples ({self.refusal})"
+        return "fused"
+
+    def run_rest(self, value: Any, spreads: bool) -> Any:
+        """The later steps as they are now, since this one has changed some."""
+        for steps, place in self.path:
+            for step in itertools.islice(steps, place + 1, None):
+                value = step(*value) if spreads else step(value)
+        return value
 
 
 @dataclass
@@ -43,7 +70,7 @@ class _Watch:
 
     def add(self, step: Any) -> None:
         state = vars(step)
-        self.views += [state.values(), *torch_private.hooks_in(state)]
+        self.views += [state.values(), vars(type(step)).values(), *torch_private.hooks_in(state)]
         for value in state.values():
             if type(value) is list:
                 self.views.append(value)
@@ -60,15 +87,43 @@ class _Watch:
 
 
 class Plan:
-    def __init__(self, transform: Any) -> None:
-        self.transform = transform
+    """`spreads` is for a call with several inputs. Without `fuses`, steps are only timed.
+
+    A worker makes plans unasked, and gives the transform's `original` call, which it has wrapped.
+    """
+
+    def __init__(
+        self,
+        transform: Any,
+        spreads: bool = False,
+        fuses: bool = True,
+        original: Callable[..., Any] | None = None,
+    ) -> None:
+        self.transform, self.spreads, self.fuses = transform, spreads, fuses
+        self.is_unasked = original is not None
         self._watch = _Watch()
         self._with_arrays: list[Node] = []  # Their contents can change in place.
-        self.nodes = self._parse(transform)
+        self.nodes = self._parse(transform, ())
         self._watch.start()
         steps = [node for _, node in self._walk() if node.inner is None]
-        _follow_the_input(steps)
+        # Whether the transform must be called itself, as when it has hooks.
+        self.is_closed = steps[0].step is transform and bool(steps[0].reason)
+        if original and steps[0].step is transform:
+            steps[0].call = original
+        for row, node in enumerate(steps):
+            node.row = row
+            if not (fuses or node.reason):
+                node.reason = "it has not yet taken long"
+        self.names = tuple(_name_of(node.step) for node in steps)
+        self.sizes = tuple(_size_of(node) for node in steps)
+        # A worker has the time for a probe only once it knows that a step needs it.
+        _follow_the_input(steps, probes_now=not self.is_unasked)
         _drop_runs_without_gain(steps)
+
+    def is_current_for(self, transform: Any) -> bool:
+        planned = self.transform
+        is_same = type(planned) is type(transform) and vars(planned) is vars(transform)
+        return is_same and self.is_current()
 
     def is_current(self) -> bool:
         if not self._watch.is_unchanged():
@@ -84,8 +139,8 @@ class Plan:
 
     def lines(self) -> Iterator[str]:
         for depth, node in self._walk():
-            verdict = f": as it is ({node.reason})" if node.reason else ": fused"
-            yield "    " * depth + type(node.step).__name__ + ("" if node.inner else verdict)
+            verdict = "" if node.inner else f": {node.verdict()}"
+            yield "    " * depth + _name_of(node.step) + verdict
 
     def _walk(self, nodes: list[Node] | None = None, depth: int = 0) -> Iterator[tuple[int, Node]]:
         for node in nodes or self.nodes:
@@ -93,52 +148,72 @@ class Plan:
             if node.inner:
                 yield from self._walk(node.inner, depth + 1)
 
-    def _parse(self, step: Any) -> list[Node]:
+    def _parse(self, step: Any, path: _Path) -> list[Node]:
         kind = type(step)
-        rule = registry.rule_for(kind)
+        node = Node(step, step, path, rule := registry.rule_for(kind))
         is_container = kind is torch.nn.Sequential or registry.is_container(kind)
         if rule is None and not is_container:
             is_subclass = any(
                 registry.rule_for(base) or registry.is_container(base) for base in kind.__mro__
             )
-            return [Node(step, reason="a subclass may do anything" if is_subclass else "no kernel")]
+            node.reason = "a subclass may do anything" if is_subclass else "no kernel"
+            return [node]
         self._watch.add(step)
         try:
-            if vars(step).keys() & _METHODS or any(torch_private.hooks_in(vars(step))):
+            is_replaced = vars(step).keys() & registry.METHODS or not registry.has_own_methods(kind)
+            if is_replaced or any(torch_private.hooks_in(vars(step))):
                 raise Unfused("it has hooks or replaced methods")
-            return self._open(step) if rule is None else [self._read(step, rule)]
+            if self.spreads and not registry.is_v2(kind):
+                raise Unfused("it takes one input")
+            return self._open(node) if rule is None else [self._read(node, rule)]
         except Unfused as reason:
-            return [Node(step, rule, str(reason))]
+            node.reason = str(reason)
+            return [node]
 
-    def _open(self, container: Any) -> list[Node]:
-        steps = container if type(container) is torch.nn.Sequential else container.transforms
-        if type(steps) is torch.nn.ModuleList:
+    def _open(self, node: Node) -> list[Node]:
+        container, kind = node.step, type(node.step)
+        steps = container if kind is torch.nn.Sequential else container.transforms
+        if type(steps) in (torch.nn.ModuleList, torch.nn.Sequential):
             self._watch.add(steps)
-        elif type(steps) not in (list, tuple, torch.nn.Sequential):
+        elif type(steps) not in (list, tuple):
             raise Unfused("its steps are no list")
-        nodes = [node for step in steps for node in self._parse(step)]
+        nodes = [
+            each
+            for place, step in enumerate(steps)
+            for each in self._parse(step, ((steps, place), *node.path))
+        ]
         if not nodes:
             raise Unfused("it has no steps")
-        if type(container).__name__ != "RandomApply":
+        if kind.__name__ == "RandomApply":
+            node.settings = settings.chance(container)
+            if not probes.applies_alike(container.__class__):
+                raise Unfused("the installed torchvision draws differently")
+        elif not (self.spreads and node.path):
             return nodes
-        chance = settings.chance(container)
-        if not probes.applies_alike(container.__class__):
-            raise Unfused("the installed torchvision draws differently")
-        return [Node(container, settings=chance, inner=nodes)]
+        node.inner = nodes
+        return [node]
 
-    def _read(self, step: Any, rule: rules.Rule) -> Node:
-        node = Node(step, rule, settings=rule.read(step))
+    def _read(self, node: Node, rule: rules.Rule) -> Node:
+        node.settings = rule.read(node.step)
         if isinstance(rule, rules.Edit):
-            node.takes_tensors = rule.takes_tensors(step)
-            node.takes_images = probes.is_exact(rule, False)
+            node.takes_tensors = rule.takes_tensors(node.step)
         elif isinstance(rule, rules.Assist):
             node.takes_tensors = False
-        elif any(type(value) in (np.ndarray, torch.Tensor) for value in vars(step).values()):
+        elif any(type(value) in (np.ndarray, torch.Tensor) for value in vars(node.step).values()):
             self._with_arrays.append(node)
         return node
 
 
-def _follow_the_input(steps: list[Node]) -> None:
+def _name_of(step: Any) -> str:
+    return step.__name__ if type(step) is types.FunctionType else type(step).__name__
+
+
+def _size_of(node: Node) -> str:
+    size = vars(node.step).get("size") if node.rule else None
+    return repr(size) if type(size) in (int, tuple, list) else ""
+
+
+def _follow_the_input(steps: list[Node], probes_now: bool) -> None:
     """Gives a reason to each step whose input, for a PIL image, has no kernel."""
     has_tensor = has_floats = is_converting = False
     for node in steps:
@@ -152,14 +227,15 @@ def _follow_the_input(steps: list[Node]) -> None:
             node.reason = _CONVERTED
         elif has_tensor and not node.takes_tensors:
             node.reason = "no kernel for it on tensors"
-        elif not has_tensor and not node.takes_images:
-            node.reason = "the installed Pillow or torchvision gives other results"
+        elif probes_now and not has_tensor and isinstance(rule, rules.Edit):
+            is_exact = probes.is_exact(rule, False)
+            node.reason = "" if is_exact else DIFFERS
         is_converting = isinstance(rule, rules.Conversion) and not node.reason
         if type(node.step).__name__ == "ToPILImage":
             has_tensor = has_floats = False
         for known in map(registry.rule_for, type(node.step).__mro__):
-            if isinstance(known, rules.Conversion):
-                has_tensor, has_floats = True, has_floats or known.changes_values
+            if known and (known.makes_floats or isinstance(known, rules.Conversion)):
+                has_tensor, has_floats = True, has_floats or known.makes_floats
 
 
 def _drop_runs_without_gain(steps: list[Node]) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
+from torchvision import tv_tensors
 
 from . import pillow, rules, tables
-from .draft import Unfused, draft_of
+from .draft import Unfused, draft_of, draft_of_sample
 from .tables import Form
 
 _SIZES = (61, 22), (23, 58), (32, 32)
@@ -20,7 +23,7 @@ _PIL_FORMS = Form(Image.Image, 3), Form(Image.Image, 1)
 _TENSOR_FORMS = Form(torch.Tensor, 3), Form(torch.Tensor, 3, is_planar=True)
 
 
-class _OwnGenerator(TorchFunctionMode):
+class OwnGenerator(TorchFunctionMode):
     """Keeps this thread's draws off the global generator, which other threads may be using."""
 
     _DRAWS = frozenset({"rand", "randint", "randperm", "randn", "uniform_", "normal_", "random_"})
@@ -36,43 +39,74 @@ class _OwnGenerator(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _agree(ours: Callable[[Any], Any], theirs: Callable[[Any], Any], image: Any, seed: int) -> bool:
-    with _OwnGenerator(seed) as our_draws:
-        our_result = ours(image)
-    with _OwnGenerator(seed) as their_draws:
-        their_result = theirs(image)
-    return tables.are_same(our_result, their_result) and torch.equal(
-        our_draws.generator.get_state(), their_draws.generator.get_state()
-    )
+@contextlib.contextmanager
+def python_draws_from(state: Any) -> Iterator[None]:
+    """For timm, whose steps take no generator. With None, Python's generator is left alone."""
+    if state is None:
+        yield
+        return
+    kept = random.getstate()
+    random.setstate(state)
+    try:
+        yield
+    finally:
+        random.setstate(kept)
 
 
-def _fused(rule: rules.Edit, step: Any, image: Any) -> Any:
-    draft = draft_of(image)
+def _agree(
+    ours: Callable[[Any], Any],
+    theirs: Callable[[Any], Any],
+    value: Any,
+    seed: int,
+    in_python: bool = False,
+) -> bool:
+    def outcome(step: Callable[[Any], Any]) -> tuple[Any, Any]:
+        python = random.Random(seed).getstate() if in_python else None
+        with OwnGenerator(seed) as own, python_draws_from(python):
+            result, after = step(value), in_python and random.getstate()
+        return result, (own.generator.get_state().numpy().tobytes(), after)
+
+    (our_result, our_draws), (their_result, their_draws) = outcome(ours), outcome(theirs)
+    return our_draws == their_draws and tables.are_same(our_result, their_result)
+
+
+def _fused(rule: rules.Edit, step: Any, value: Any) -> Any:
+    draft = draft_of(value) or draft_of_sample(value)
     assert draft is not None
-    rule.apply(step, rule.read(step), draft)
-    return draft.finish()
+    tensor = rule.apply(step, rule.read(step), draft)
+    return draft.finish() if tensor is None else tensor
 
 
-@functools.cache
-def is_exact(rule: rules.Edit, on_tensor: bool) -> bool:
-    forms = _TENSOR_FORMS if on_tensor else _PIL_FORMS
-    images = [form.holding(pillow.noise(form.channels, *size)) for form in forms for size in _SIZES]
+def _agrees_on(rule: rules.Edit, values: list[Any], on_tensor: bool) -> bool:
     seeds, compared = itertools.count(), 0
     try:
         for arguments in rule.examples:
             step = rule.step_class(**arguments)
             if on_tensor and not rule.takes_tensors(step):
                 continue
-            for image in images:
-                try:
-                    if not _agree(functools.partial(_fused, rule, step), step, image, next(seeds)):
+            ours = functools.partial(_fused, rule, step)
+            for value in values:
+                with contextlib.suppress(Unfused):
+                    if not _agree(ours, step, value, next(seeds), rule.draws_in_python):
                         return False
-                except Unfused:
-                    continue
-                compared += 1
+                    compared += 1
     except Exception:  # Another version may have other arguments and attributes.
         return False
     return compared > 0
+
+
+@functools.cache
+def is_exact(rule: rules.Edit, on_tensor: bool) -> bool:
+    forms = _TENSOR_FORMS if on_tensor else _PIL_FORMS
+    images = [form.holding(pillow.noise(form.channels, *size)) for form in forms for size in _SIZES]
+    return _agrees_on(rule, images, on_tensor)
+
+
+@functools.cache
+def is_exact_for_samples(rule: rules.Edit) -> bool:
+    image = _PIL_FORMS[0].holding(pillow.noise(3, 23, 58))
+    mask = tv_tensors.Mask(torch.tensor(pillow.noise(1, 23, 58)))
+    return _agrees_on(rule, [(torch.ones(2), image, {"mask": mask})], on_tensor=False)
 
 
 @functools.cache

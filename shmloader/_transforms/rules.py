@@ -15,6 +15,8 @@ class Rule:
     """For one class of step, in `transforms`, in `transforms.v2` or in timm."""
 
     gains = False  # Whether it alone makes fusing worth while.
+    makes_floats = False
+    draws_in_python = False  # From `random`, and not from torch's generator.
 
     def __init__(self, step_class: type, is_v2: bool) -> None:
         self.step_class, self.is_v2 = step_class, is_v2
@@ -47,8 +49,11 @@ class Edit(Rule):
     def takes_tensors(self, step: Any) -> bool:
         return self.is_v2
 
-    def apply(self, step: Any, read: Any, draft: Draft) -> None:
-        """Raises `Unfused` before any draw. A v2 step that acts calls `draft.draw` once."""
+    def apply(self, step: Any, read: Any, draft: Draft) -> Any:
+        """Raises `Unfused` before any draw. A v2 step that acts calls `draft.draw` once.
+
+        Only a rule that `makes_floats` returns something: the step's result.
+        """
         raise NotImplementedError
 
 
@@ -56,7 +61,6 @@ class Conversion(Rule):
     """Acts on each value alone. Its table is checked against it, so it needs no examples."""
 
     into: type | None = None  # The class of tensor, if it only moves an image into one.
-    changes_values = False
 
 
 class Assist(Rule):

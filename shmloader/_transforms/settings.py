@@ -47,10 +47,15 @@ def filter_name(step: Any, takes_names: bool) -> str:
     mode = step.interpolation
     if takes_names and type(mode) is str:
         mode = next((known for known in _FILTERS if known.value == mode), None)
-    if type(mode) is not InterpolationMode or mode not in _FILTERS:
-        raise Unfused("its interpolation is not nearest, bilinear or bicubic")
+    name = name_of_filter(mode)
     if step.antialias is not True and step.antialias is not None:
         raise Unfused("antialias is off")
+    return name
+
+
+def name_of_filter(mode: Any) -> str:
+    if type(mode) is not InterpolationMode or mode not in _FILTERS:
+        raise Unfused("its interpolation is not nearest, bilinear or bicubic")
     return _FILTERS[mode]
 
 

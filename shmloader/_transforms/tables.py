@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shmloader._base import native
+from shmloader._base import native, torch_private
 
 from . import pillow
 
@@ -23,7 +23,7 @@ class Form(NamedTuple):
 
     def holding(self, pixels: np.ndarray[Any, Any]) -> Any:
         if self.kind is Image.Image:
-            return Image.fromarray(pixels)
+            return Image.fromarray(pixels.copy())
         if self.kind is np.ndarray:
             return pixels.copy()
         tensor = torch.tensor(pixels).view(*pixels.shape[:2], self.channels).permute(2, 0, 1)
@@ -90,16 +90,22 @@ def _tabulate(form: Form, steps: Sequence[Callable[[Any], Any]]) -> Table | None
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:
-    return tensor.as_subclass(torch.Tensor).flatten().view(torch.uint8).numpy().tobytes()
+    flat = tensor.as_subclass(torch.Tensor).flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().tobytes()
 
 
 def are_same(ours: Any, theirs: Any) -> bool:
-    """Of two PIL images or tensors."""
-    if type(ours) is not type(theirs):
-        return False
+    """Of two PIL images, tensors or v2 samples."""
+    (ours, our_spec), (theirs, their_spec) = map(torch_private.tree_flatten, (ours, theirs))
+    return our_spec == their_spec and all(map(_are_same_leaves, ours, theirs))
+
+
+def _are_same_leaves(ours: Any, theirs: Any) -> bool:
+    if ours is theirs or type(ours) is not type(theirs):
+        return ours is theirs
     if isinstance(ours, Image.Image):
         return bool(ours == theirs)
-    return all(
+    return isinstance(ours, torch.Tensor) and all(
         facet(ours) == facet(theirs)
-        for facet in (lambda tensor: (tensor.dtype, tensor.shape, tensor.stride()), _bytes_of)
+        for facet in (lambda t: (t.dtype, t.shape, t.stride(), vars(t)), _bytes_of)
     )

@@ -84,6 +84,7 @@ class Answer:
     value: Any = None  # The batch, or the exception to raise.
     snapshot: dict[str, Any] | None = None
     bad: Sequence[tuple[Any, Any]] = ()  # The index and the Failure of each sample left out.
+    transforms: Any = None  # The times of the steps of each Compose.
     pin_s: float = 0.0
     transfer: Any = None  # While `value` is on its way to a device.
 

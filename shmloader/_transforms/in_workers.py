@@ -1,0 +1,163 @@
+"""Fuses a worker's Composes and presets unasked, by wrapping the call of their classes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shmloader._base import AVAILABLE, MAY_PATCH, torch_private
+
+from .timings import timings
+
+if TYPE_CHECKING:
+    from .program import Program
+
+_CLASSES = {
+    "torchvision.transforms.transforms": ("Compose",),
+    "torchvision.transforms.v2._container": ("Compose",),
+    "torchvision.transforms._presets": (
+        "ImageClassification",
+        "SemanticSegmentation",
+        "ObjectDetection",
+    ),
+}
+# A transform that is built for a sample is gone before it has had so many calls.
+_FIRST_CALLS = 4
+# Fusing has a cost of its own at first, so it waits until the steps have taken about as long.
+_WORTH_FUSING_S = 0.02
+# Where nothing is fused, only one call in so many is timed.
+_TIMED_EVERY = 16
+_MOST_MET, _MOST_FOLLOWED = 1024, 256
+
+_originals: dict[type, Callable[..., Any]] = {}
+_wrappers: list[Callable[..., Any]] = []
+_wrapped_modules: set[str] = set()
+_met: dict[int, tuple[weakref.ref[Any], int]] = {}
+_followed: dict[int, _Followed] = {}
+
+
+def prepare_for_workers() -> None:
+    """Before a fork, so that the workers of each epoch need not import our files again."""
+    if MAY_PATCH and AVAILABLE and "torchvision.transforms" in sys.modules:
+        importlib.import_module(".program", __package__)
+
+
+def wrap_imported_classes() -> None:
+    """A worker calls it before each batch, since a dataset may import torchvision late."""
+    timings.is_on = True
+    if not (MAY_PATCH and AVAILABLE and "torchvision" in sys.modules):
+        return
+    for name in _CLASSES.keys() - _wrapped_modules:
+        found = [getattr(sys.modules.get(name), each, None) for each in _CLASSES[name]]
+        classes = [cls for cls in found if isinstance(cls, type) and cls.__module__ == name]
+        for cls in classes:
+            _wrapped_modules.add(name)
+            _wrap(cls)
+
+
+def forget_transforms() -> None:
+    """Their steps may refer to the dataset."""
+    _followed.clear()
+
+
+def is_wrapped(transform: Any) -> bool:
+    kind = type(transform)
+    return kind in _originals and kind.__call__ in _wrappers
+
+
+def _wrap(cls: Any) -> None:
+    original = _originals[cls] = cls.__call__
+
+    @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
+    def wrapper(self: Any, /, *inputs: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling() or type(self) is not cls or named or not inputs:
+            return original(self, *inputs, **named)
+        return call(self, inputs)
+
+    cls.__call__ = wrapper
+    _wrappers.append(wrapper)
+
+
+def call(transform: Any, inputs: tuple[Any, ...], is_stored: bool = False) -> Any:
+    """With `is_stored`, the one input is a `StoredImage`."""
+    followed = _followed.get(id(transform)) or _meet(transform)
+    if followed and (program := followed.program_for(len(inputs) > 1)):
+        began = perf_counter()
+        if is_stored:
+            result = program.run_on_stored(inputs[0])
+        else:
+            result = program.run(inputs if len(inputs) > 1 else inputs[0])
+        followed.note(program, perf_counter() - began)
+        return result
+    if is_stored:
+        inputs = (inputs[0].as_image(),)
+    return _originals[type(transform)](transform, *inputs)
+
+
+def _meet(transform: Any) -> _Followed | None:
+    key = id(transform)
+    known, calls = _met.get(key, (None, 0))
+    if known is None or known() is not transform:
+        if len(_met) >= _MOST_MET:
+            _met.clear()
+        _met[key] = weakref.ref(transform), 1
+    elif calls < _FIRST_CALLS:
+        _met[key] = known, calls + 1
+    else:
+        if len(_followed) >= _MOST_FOLLOWED:
+            _followed.clear()
+            _met.clear()
+        _followed[key] = followed = _Followed(transform)
+        return followed
+    return None
+
+
+class _Followed:
+    """A transform that is in steady use. It is not kept alive."""
+
+    def __init__(self, transform: Any) -> None:
+        key = id(transform)
+        self._transform = weakref.ref(transform, lambda _: _followed.pop(key, None))
+        self._programs: dict[bool, Program] = {}
+        self._spent_s = 0.0  # Since it last changed.
+        self._untimed = 0  # So many calls are left to the original.
+        self._idle = 0  # Calls in a row in which no step was fused.
+
+    def program_for(self, spreads: bool) -> Program | None:
+        if self._untimed > 0:
+            self._untimed -= 1
+            return None
+        if torch_private.modes_can_change_operators() or torch_private.all_modules_are_hooked():
+            return None
+        transform, program = self._transform(), self._programs.get(spreads)
+        if program and not program.plan.is_current_for(transform):
+            program, self._programs = None, {}
+            self._spent_s, self._idle = 0.0, _TIMED_EVERY
+        fuses = self._spent_s >= _WORTH_FUSING_S
+        if not program or program.plan.fuses != fuses:
+            from .program import unasked_program
+
+            original = _originals[type(transform)]
+            program = unasked_program(transform, original, spreads, fuses)
+            self._programs[spreads] = program
+            self._idle = 0 if fuses else self._idle
+        if program.plan.is_closed:
+            self._untimed = _TIMED_EVERY - 1
+            return None
+        return program
+
+    def note(self, program: Program, seconds: float) -> None:
+        self._idle = 0 if program.has_fused else self._idle + 1
+        if self._idle >= _TIMED_EVERY:
+            self._untimed = _TIMED_EVERY - 1
+        if program.plan.fuses or self._idle < _TIMED_EVERY:
+            self._spent_s += seconds
+        else:
+            self._spent_s += seconds * _TIMED_EVERY
