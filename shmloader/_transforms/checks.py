@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import probes, tables
+from . import tables
 from .draft import Draft, Unfused
+from .own_draws import OwnDraws
 
 # A step is trusted after three samples that it changed, or thirty that it left as they were.
 _TRUST, _FOR_A_CHANGE = 30, 10
@@ -20,8 +21,7 @@ ON_TRIAL = "it is being compared"
 
 
 class Check:
-    def __init__(self, draws_in_python: bool) -> None:
-        self._draws_in_python = draws_in_python
+    def __init__(self) -> None:
         self._trust: dict[Hashable, int] = {}
         self._doubts = 0
 
@@ -33,17 +33,13 @@ class Check:
         return self._trust.get(kind, 0) >= _TRUST
 
     def compare(
-        self, kind: Hashable, theirs: Callable[[], Any], ours: Callable[[], Any]
+        self, kind: Hashable, theirs: Callable[[], Any], ours: Callable[[OwnDraws], Any]
     ) -> tuple[Any, str]:
         """Gives the original's result, and why the step is not fused for it."""
         before = _states()
         result = theirs()
         after = _states()
         is_alone = threading.current_thread() is threading.main_thread()
-        others = slice(2 if self._draws_in_python else 1, None)
-        if is_alone and before[others] != after[others]:  # The fused step would not move those.
-            self._doubts = _MOST_DOUBTS
-            return result, ON_TRIAL
         try:
             fused, states = self._with_draws_from(before, ours)
             weight = _FOR_A_CHANGE if type(fused) is not Draft or fused.is_edited else 1
@@ -52,24 +48,31 @@ class Check:
             return result, str(reason)
         except Exception:  # The original has not raised.
             agrees = False
-        if agrees and (not is_alone or states[:2] == after[:2]):
+        if agrees and (not is_alone or states == after):
             self._trust[kind] = self._trust.get(kind, 0) + weight
         else:  # Among threads, another one may have drawn in between.
             self._doubts += _MOST_DOUBTS if is_alone else 1
             self._trust.clear()
         return result, ON_TRIAL
 
-    def _with_draws_from(self, states: _States, ours: Callable[[], Any]) -> tuple[Any, _States]:
-        python = states[1] if self._draws_in_python else None
-        with probes.OwnGenerator(0) as own, probes.python_draws_from(python):
-            own.generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
-            return ours(), _states(own.generator)
+    @staticmethod
+    def _with_draws_from(states: _States, ours: Callable[[OwnDraws], Any]) -> tuple[Any, _States]:
+        own = OwnDraws(0)
+        own.generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+        own.python.setstate(states[1])
+        with own:
+            result = ours(own)
+        return result, (
+            own.generator.get_state().numpy().tobytes(),
+            own.python.getstate(),
+            states[2],
+        )
 
 
 _States = tuple[bytes, Any, Any]  # Of torch's generator, Python's and NumPy's.
 
 
-def _states(generator: torch.Generator = torch.default_generator) -> _States:
+def _states() -> _States:
     numpy = np.random.get_state(legacy=False)["state"]
     numpy = [np.asarray(part).tobytes() if np.ndim(part) else part for part in numpy.values()]
-    return generator.get_state().numpy().tobytes(), random.getstate(), numpy
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy

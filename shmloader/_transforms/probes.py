@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from PIL import Image
-from torch.overrides import TorchFunctionMode
 from torchvision import tv_tensors
 
 from . import pillow, rules, tables
 from .draft import Unfused, draft_of, draft_of_sample
+from .own_draws import OwnDraws
 from .tables import Form
 
 _SIZES = (61, 22), (23, 58), (32, 32)
@@ -23,50 +22,16 @@ _PIL_FORMS = Form(Image.Image, 3), Form(Image.Image, 1)
 _TENSOR_FORMS = Form(torch.Tensor, 3), Form(torch.Tensor, 3, is_planar=True)
 
 
-class OwnGenerator(TorchFunctionMode):
-    """Keeps this thread's draws off the global generator, which other threads may be using."""
-
-    _DRAWS = frozenset({"rand", "randint", "randperm", "randn", "uniform_", "normal_", "random_"})
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self.generator = torch.Generator().manual_seed(seed)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", None) in self._DRAWS:
-            kwargs = {**kwargs, "generator": self.generator}
-        return func(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def python_draws_from(state: Any) -> Iterator[None]:
-    """For timm, whose steps take no generator. With None, Python's generator is left alone."""
-    if state is None:
-        yield
-        return
-    kept = random.getstate()
-    random.setstate(state)
-    try:
-        yield
-    finally:
-        random.setstate(kept)
-
-
 def _agree(
-    ours: Callable[[Any], Any],
-    theirs: Callable[[Any], Any],
-    value: Any,
-    seed: int,
-    in_python: bool = False,
+    ours: Callable[[Any, Any], Any], step: Any, value: Any, seed: int, in_python: bool = False
 ) -> bool:
-    def outcome(step: Callable[[Any], Any]) -> tuple[Any, Any]:
-        python = random.Random(seed).getstate() if in_python else None
-        with OwnGenerator(seed) as own, python_draws_from(python):
-            result, after = step(value), in_python and random.getstate()
-        return result, (own.generator.get_state().numpy().tobytes(), after)
+    def outcome(call: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+        with OwnDraws(seed) as own:
+            result = call(own.twin_of(step) if in_python else step, value)
+        return result, (own.generator.get_state().numpy().tobytes(), own.python.getstate())
 
-    (our_result, our_draws), (their_result, their_draws) = outcome(ours), outcome(theirs)
+    our_result, our_draws = outcome(ours)
+    their_result, their_draws = outcome(lambda step, value: step(value))
     return our_draws == their_draws and tables.are_same(our_result, their_result)
 
 
@@ -84,7 +49,7 @@ def _agrees_on(rule: rules.Edit, values: list[Any], on_tensor: bool) -> bool:
             step = rule.step_class(**arguments)
             if on_tensor and not rule.takes_tensors(step):
                 continue
-            ours = functools.partial(_fused, rule, step)
+            ours = functools.partial(_fused, rule)
             for value in values:
                 with contextlib.suppress(Unfused):
                     if not _agree(ours, step, value, next(seeds), rule.draws_in_python):
@@ -113,7 +78,7 @@ def is_exact_for_samples(rule: rules.Edit) -> bool:
 def applies_alike(random_apply: Any) -> bool:
     step = random_apply([torch.neg], p=0.4)
 
-    def ours(value: torch.Tensor) -> torch.Tensor:
+    def ours(_: Any, value: torch.Tensor) -> torch.Tensor:
         return -value if rules.draws_its_turn(random_apply, 0.4) else value
 
     return all(_agree(ours, step, torch.ones(1), seed) for seed in range(8))

@@ -8,6 +8,7 @@ from typing import Any
 from . import pillow, probes, rules, samples, tables
 from .checks import Check
 from .draft import Draft, Unfused, draft_of, draft_of_sample
+from .own_draws import OwnDraws
 from .plan import DIFFERS, Node, Plan
 
 _NO_KERNEL = "no kernel for this input"
@@ -24,14 +25,14 @@ class Fused:
 
     def __init__(self, nodes: list[Node], plan: Plan) -> None:
         self.nodes, self._spreads = nodes, plan.spreads
-        found = [node.rule for node in nodes if node.rule]
-        self._takes_samples = all(rule.is_v2 for rule in found)
-        self._check = None
-        if plan.is_unasked and self.compares:
-            self._check = Check(any(rule.draws_in_python for rule in found))
+        self._takes_samples = all(node.rule and node.rule.is_v2 for node in nodes)
+        self._check = Check() if plan.is_unasked and self.compares else None
 
     def take(self, draft: Draft) -> Any:
         raise NotImplementedError
+
+    def take_on_trial(self, draft: Draft, own: OwnDraws) -> Any:
+        return self.take(draft)
 
     def require_probes(self, draft: Draft) -> None:
         """They come after the comparison, so they do not run what is patched to draw."""
@@ -65,10 +66,10 @@ class Fused:
             return draft_of_sample(value) if type(value) is tuple and len(value) > 1 else None
         return draft_of(value) or (draft_of_sample(value) if self._takes_samples else None)
 
-    def _take_anew(self, value: Any) -> Any:
+    def _take_anew(self, value: Any, own: OwnDraws) -> Any:
         if (draft := self._draft_of(value)) is None:
             raise Unfused(_NO_KERNEL)
-        return self.take(draft)
+        return self.take_on_trial(draft, own)
 
     def _rest_after_steps(self, draft: Draft, table: tables.Table) -> samples.Sample:
         """The steps themselves convert a sample's other parts, beside a tiny image."""
@@ -93,8 +94,15 @@ class Edit(Fused):
             raise Unfused(DIFFERS)
 
     def take(self, draft: Draft) -> Any:
+        return self._apply(self._node.step, draft)
+
+    def take_on_trial(self, draft: Draft, own: OwnDraws) -> Any:
         self._require_kernel(draft)
-        tensor = self._rule.apply(self._node.step, self._node.settings, draft)
+        step = self._node.step
+        return self._apply(own.twin_of(step) if self._rule.draws_in_python else step, draft)
+
+    def _apply(self, step: Any, draft: Draft) -> Any:
+        tensor = self._rule.apply(step, self._node.settings, draft)
         return draft if tensor is None else tensor
 
     def _require_kernel(self, draft: Draft) -> None:

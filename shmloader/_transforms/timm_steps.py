@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from typing import Any
 
 from torchvision.transforms import InterpolationMode
@@ -16,6 +15,8 @@ class _Resizing(Edit):
     gains = draws_in_python = True
 
     def read_filters(self, step: Any) -> str | list[str]:
+        if "random" not in step.get_params.__code__.co_names:
+            raise Unfused("the installed timm draws differently")
         modes = step.interpolation
         if type(modes) is InterpolationMode:
             return settings.name_of_filter(modes)
@@ -24,8 +25,9 @@ class _Resizing(Edit):
         return [settings.name_of_filter(mode) for mode in modes]
 
     @staticmethod
-    def draw_filter(names: str | list[str]) -> str:
-        return names if isinstance(names, str) else random.choice(names)
+    def draw_filter(step: Any, names: str | list[str]) -> str:
+        generator = step.get_params.__globals__["random"]  # A twin has another.
+        return names if isinstance(names, str) else str(generator.choice(names))
 
 
 class RandomResizedCrop(_Resizing):
@@ -43,7 +45,7 @@ class RandomResizedCrop(_Resizing):
         order = geometry.order_of_passes(draft)
         geometry.require_crop(draft, *ratio)
         draft.crop(*step.get_params(draft.blank(), step.scale, step.ratio))
-        draft.resize(height, width, self.draw_filter(names), order)
+        draft.resize(height, width, self.draw_filter(step, names), order)
 
 
 class ResizeKeepRatio(_Resizing):
@@ -60,7 +62,7 @@ class ResizeKeepRatio(_Resizing):
         height, width = step.get_params(draft.blank(), size, step.longest)
         draft.require_size(height, width)
         order = geometry.order_of_passes(draft)
-        draft.resize(height, width, self.draw_filter(names), order)
+        draft.resize(height, width, self.draw_filter(step, names), order)
 
 
 class CenterCropOrPad(Edit):

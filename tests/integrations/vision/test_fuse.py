@@ -11,10 +11,9 @@ import weakref
 import cloudpickle
 import numpy as np
 import pytest
-import timm.data
 import torch
 from PIL import Image
-from torchvision import transforms, tv_tensors
+from torchvision import transforms
 from torchvision.transforms import v2
 
 import shmloader
@@ -193,32 +192,6 @@ def test_modes_and_global_hooks_see_the_original(api):
         assert passes_of(fused) == []
     assert called
     assert passes_of(fused)
-
-
-def test_boxes_and_masks_run_as_they_are():
-    pipeline = v2.Compose([v2.RandomResizedCrop(32), v2.ToImage(), v2.ToDtype(torch.float32)])
-    boxes = tv_tensors.BoundingBoxes([[5, 5, 60, 60]], format="XYXY", canvas_size=(75, 100))
-    mask = tv_tensors.Mask(torch.tensor(PIXELS[..., 0])[None])
-    for inputs in [(PHOTO, boxes), ({"image": PHOTO, "mask": mask},), (mask,), ((PHOTO, 3),)]:
-        torch.manual_seed(0)
-        want = pipeline(*inputs)
-        torch.manual_seed(0)
-        assert_same(fuse(pipeline)(*inputs), want)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"is_training": True}, {"is_training": True, "auto_augment": "rand-m9"}],
-    ids=str,
-)
-def test_timms_transforms(options):
-    pipeline = timm.data.create_transform(32, **options)
-    for seed in range(5):
-        outcomes = []
-        for each in (fuse(pipeline), pipeline):
-            seed_everything(seed)
-            outcomes.append((each(PHOTO), random_streams()))
-        assert_same(*outcomes)
 
 
 @pytest.mark.parametrize(

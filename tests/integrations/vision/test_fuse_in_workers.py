@@ -1,0 +1,215 @@
+"""Workers fuse a Compose unasked."""
+
+import itertools
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+import timm.data
+import torch
+from PIL import Image
+from torchvision import datasets, models, transforms, tv_tensors
+from torchvision.transforms import v2
+
+import shmloader
+from support.compare import assert_same
+from support.images import noise
+from support.processes import run
+
+pytestmark = pytest.mark.patches
+STOCK = torch.utils.data.DataLoader
+
+
+class Photos:
+    def __init__(self, transform, count=64, has_mask=False):
+        self.transform, self.count, self.has_mask = transform, count, has_mask
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        photo = Image.fromarray(noise(60, 80, 3, index))
+        if self.has_mask:
+            result = self.transform(photo, tv_tensors.Mask(noise(60, 80, 1, index)))
+        else:
+            result = self.transform(photo)
+        return result, torch.rand(1), random.random(), np.random.rand()
+
+
+def slow(*inputs):
+    """So that fusing is worth it from the first samples on."""
+    time.sleep(0.002)
+    return inputs if len(inputs) > 1 else inputs[0]
+
+
+def training(api=transforms, *more):
+    floats = [api.PILToTensor(), api.ConvertImageDtype(torch.float32)]
+    return api.Compose(
+        [slow, api.RandomResizedCrop(32), api.RandomHorizontalFlip(), *more, *floats]
+    )
+
+
+def batches(cls, dataset, **options):
+    torch.manual_seed(0)
+    loader = cls(dataset, 8, **{"num_workers": 1, "timeout": 60, **options})
+    return list(loader), loader
+
+
+def fused_steps(dataset, **options):
+    """Also compares the batches with stock's."""
+    ours, loader = batches(shmloader.DataLoader, dataset, **options)
+    assert_same(ours, batches(STOCK, dataset, **options)[0])
+    return {step.name for each in loader.stats().transforms for step in each.steps if step.fused}
+
+
+@pytest.mark.parametrize("api", [transforms, v2], ids=["v1", "v2"])
+def test_a_compose_is_fused_in_the_workers_only(api):
+    before = dict(vars(api.Compose))
+    assert {"RandomResizedCrop", "ConvertImageDtype"} <= fused_steps(Photos(training(api)))
+    assert vars(api.Compose) == before
+
+
+def test_under_spawn():
+    dataset = Photos(training(v2), has_mask=True)
+    assert "RandomResizedCrop" in fused_steps(dataset, multiprocessing_context="spawn")
+
+
+def test_a_preset():
+    preset = models.ResNet50_Weights.IMAGENET1K_V2.transforms(resize_size=400)
+    assert fused_steps(Photos(preset)) == {"ImageClassification"}
+
+
+def test_timms_recipe():
+    recipe = timm.data.create_transform(32, is_training=True, interpolation="random")
+    recipe.transforms.insert(0, slow)
+    assert {"RandomResizedCropAndInterpolation", "Normalize"} <= fused_steps(Photos(recipe))
+
+
+def test_threads_are_not_taken_for_a_dataset_that_seeds():
+    recipe = timm.data.create_transform(32, is_training=True, color_jitter=None)
+    recipe.transforms.insert(0, slow)
+    options = {"fetch_concurrency": 4, "persistent_workers": True}
+    _, loader = batches(shmloader.DataLoader, Photos(recipe, 16), **options)
+    for _ in range(8):
+        assert len(list(loader)) == 2
+    assert loader.stats().transforms[0].steps[-1].fused
+
+
+def test_a_cached_image_folder(tmp_path):
+    (tmp_path / "a").mkdir()
+    for number in range(32):
+        Image.fromarray(noise(60, 80, 3, number)).save(tmp_path / f"a/{number}.png")
+    folder = datasets.ImageFolder(tmp_path, training())
+    cached = shmloader.CachedDataset(folder, max_bytes=1 << 24)
+    for _ in range(2):
+        ours, loader = batches(shmloader.DataLoader, cached)
+        assert_same(ours, batches(STOCK, folder)[0])
+    assert loader.stats().cache.hits == 32
+    assert loader.stats().transforms[0].steps[1].fused
+
+
+def patch_pillow(_):
+    resize = Image.Image.resize
+    Image.Image.resize = lambda image, size, *rest, **named: resize(image, size, 0)
+
+
+def patch_to_draw(_):
+    resize = transforms.functional.resize
+
+    def drawing(*arguments, **named):
+        np.random.rand()
+        return resize(*arguments, **named)
+
+    transforms.functional.resize = drawing
+
+
+def patch_parameters(_):
+    calls = itertools.count()
+    transforms.RandomResizedCrop.get_params = staticmethod(lambda *_: (next(calls) % 9, 0, 40, 40))
+
+
+def patch_call(_):
+    call, calls = transforms.Compose.__call__, itertools.count()
+    transforms.Compose.__call__ = lambda self, image: call(self, image) + next(calls)
+
+
+@pytest.mark.parametrize("patch", [patch_pillow, patch_to_draw, patch_parameters, patch_call])
+def test_what_the_program_has_patched_runs_as_it_is(patch):
+    assert "RandomResizedCrop" not in fused_steps(Photos(training()), worker_init_fn=patch)
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, image):
+        self.calls += 1
+        return image.rotate(self.calls)
+
+
+def test_a_step_of_the_users_runs_once_for_each_sample():
+    assert "RandomResizedCrop" in fused_steps(Photos(training(transforms, Counting())))
+
+
+def test_a_step_may_change_the_list_that_it_is_in():
+    calls = itertools.count()
+
+    def lengthen(image):
+        if next(calls) == 50:
+            pipeline.transforms.insert(-2, transforms.RandomVerticalFlip(1))
+            pipeline.transforms.append(torch.neg)
+        return image
+
+    pipeline = training(transforms, transforms.Compose([lengthen]))
+    assert "RandomResizedCrop" in fused_steps(Photos(pipeline, 96))
+
+
+def test_a_compose_that_is_built_for_each_sample_is_left_alone():
+    _, loader = batches(shmloader.DataLoader, Photos(lambda image: training()(image)))
+    assert loader.stats().transforms == ()
+
+
+def test_stats_list_the_steps_with_their_times():
+    _, loader = batches(shmloader.DataLoader, Photos(training(), 160))
+    stats = loader.stats()
+    (transform,) = stats.transforms
+    assert [step.name for step in transform.steps][:2] == ["slow", "RandomResizedCrop"]
+    assert transform.steps[0].seconds >= 0.002
+    assert not transform.steps[0].fused
+    assert "RandomResizedCrop" in str(stats)
+
+
+PROGRAM = """
+import sys, torch, shmloader
+
+class Late:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if sys.argv[1] == "late":
+            from PIL import Image
+            from torchvision import transforms
+            steps = transforms.Compose([transforms.Resize(900), transforms.CenterCrop(8)])
+            vars(self).setdefault("steps", steps)(Image.new("RGB", (99, 99)))
+        return "torchvision" in sys.modules
+
+loader = shmloader.DataLoader(Late(), 8, num_workers=1)
+has_it = any(batch.any() for batch in list(loader))
+fused = [step.fused for each in loader.stats().transforms for step in each.steps]
+print(has_it, "torchvision" in sys.modules, fused)
+"""
+
+
+@pytest.mark.parametrize(
+    ("when", "patch", "printed"),
+    [
+        ("never", "1", "False False []"),
+        ("late", "1", "True False [True, True]"),
+        ("late", "0", "True False []"),
+    ],
+)
+def test_torchvision_is_never_imported_and_may_come_late(when, patch, printed, monkeypatch):
+    monkeypatch.setenv("SHMLOADER_PATCH", patch)
+    assert run([sys.executable, "-c", PROGRAM, when]).stdout.strip() == printed
