@@ -184,4 +184,5 @@ build/aarch64/image-edits: $(wildcard tests/image/* csrc/image/*)
 
 bench-fuse: build build/vision/.ready
 	build/vision/bin/pip install -q --group vision-peers
-	build/vision/bin/python -m pytest -q bench/test_fuse.py --benchmark-quiet --timeout 3600 $(ARGS)
+	build/vision/bin/python -m pytest -q bench/test_fuse.py bench/test_recipes.py \
+		--benchmark-quiet --timeout 3600 $(ARGS)

@@ -1,4 +1,4 @@
-"""What the scenarios share. conftest.py has the `compare` fixture."""
+"""What the scenarios share. conftest.py has the `compare` and `in_turns` fixtures."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import shmloader
 
 OURS, STOCK = shmloader.DataLoader, torch.utils.data.DataLoader
 Compare = Callable[..., bool]
+InTurns = Callable[[dict[str, Callable[[], float]]], dict[str, list[float]]]
 
 
 def sides(function: Callable[[Any], float], *arguments: Any) -> list[Callable[[], float]]:

@@ -10,7 +10,7 @@ import pytest
 
 from bench import chart, loaders, measure, tables
 from bench.baseline import Baseline
-from bench.compare import Compare
+from bench.compare import Compare, InTurns
 from bench.race import Race
 from bench.report import Report
 
@@ -48,6 +48,23 @@ def baseline(pytestconfig: pytest.Config) -> Iterator[Baseline | None]:
 @pytest.fixture
 def race(benchmark: Any, baseline: Baseline | None, pytestconfig: pytest.Config) -> Race:
     return Race(benchmark, pytestconfig.getoption("rounds"), baseline)
+
+
+@pytest.fixture
+def in_turns(benchmark: Any, pytestconfig: pytest.Config) -> InTurns:
+    """Gives the result of each side in each round. Every run has a process of its own."""
+
+    def run(sides: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+        times: dict[str, list[float]] = {name: [] for name in sides}
+
+        def one_round() -> None:
+            for name, side in sides.items():
+                times[name].append(measure.isolated(side))
+
+        benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
+        return times
+
+    return run
 
 
 @pytest.fixture

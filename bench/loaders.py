@@ -93,7 +93,7 @@ def spdl(job: Job) -> Iterator[Any]:
         yield next(next(turns))
 
 
-def _keep_freed_memory(_: int) -> None:
+def keep_freed_memory(_: int) -> None:
     """The settings of glibc's malloc that our workers use."""
     trim_threshold, mmap_threshold = -1, -3
     ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
@@ -101,7 +101,7 @@ def _keep_freed_memory(_: int) -> None:
 
 
 def stock_with_our_malloc(job: Job) -> Iterable[Any]:
-    return like_torch(torch.utils.data.DataLoader, job, worker_init_fn=_keep_freed_memory)
+    return like_torch(torch.utils.data.DataLoader, job, worker_init_fn=keep_freed_memory)
 
 
 def setting_name(loader: str, workers: int) -> str:

@@ -99,6 +99,20 @@ class Files(Dataset[Any]):
         return self.transform(sample) if self.transform else sample
 
 
+class Arrays(Dataset[Any]):
+    """Makes a PIL image of each, as torchvision's CIFAR10 and MNIST do."""
+
+    def __init__(self, shape: tuple[int, ...], transform: Any) -> None:
+        self.pixels = np.random.default_rng(0).integers(256, size=(8192, *shape), dtype=np.uint8)
+        self.transform = transform
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(Image.fromarray(self.pixels[index])), index % 10
+
+
 _MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 _DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 

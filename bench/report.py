@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -52,6 +53,29 @@ class Report:
         verdict = f"{most:.3g} {'met' if ratio <= most else 'MISSED'}"
         figures = [f"{figure(value)} {unit}" for value in (ours, reference)]
         self.row(_SCENARIO, what, *figures, f"{ratio:.2f}", spread, verdict)
+
+    def gain(
+        self,
+        title: str,
+        what: str,
+        ours: list[float],
+        theirs: list[float],
+        least: float,
+        beside: dict[str, str] | None = None,
+    ) -> None:
+        """Takes a time for each round. The target is that we are `least` times as fast."""
+        gains = [their / our for our, their in zip(ours, theirs, strict=True)]
+        our, their = statistics.median(ours), statistics.median(theirs)
+        cells = {
+            title: what,
+            "Ours": figure(our),
+            "Theirs": figure(their),
+            "Gain": f"{their / our:.2f}",
+            "Spread": f"{min(gains):.2f} to {max(gains):.2f}",
+            "Target": f"{least:g} {'met' if their / our >= least else 'MISSED'}",
+            **(beside or {}),
+        }
+        self.row(tuple(cells), *cells.values())
 
     def sweep(self, rows: Rows, loader: str) -> dict[int, float]:
         """Milliseconds a batch, by the number of workers."""

@@ -1,10 +1,9 @@
-"""`fuse` against torchvision, v2 on tensors and albumentations: alone, and in a loader."""
+"""`fuse` against torchvision, v2 on tensors and albumentations: alone, and with no workers."""
 
 from __future__ import annotations
 
 import functools
 import os
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +13,11 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from bench import measure, real_workloads
-from bench.compare import OURS, STOCK
+from bench.compare import OURS, STOCK, InTurns
 from bench.report import Report
-from shmloader import CachedDataset, fuse
+from shmloader import fuse
 
 torchvision = pytest.importorskip("torchvision")
 v1, v2 = torchvision.transforms, pytest.importorskip("torchvision.transforms.v2")
@@ -27,6 +25,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the interne
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 JITTER = 0.4, 0.4, 0.4, 0.1
+TITLE = "fuse, and what it is compared with, us a sample"
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,6 @@ class Job:
     albumentations: Callable[[Any], list[Any]]
     target_alone: float
     target_in_loader: float
-    target_with_cache: float | None = None
     shape: tuple[int, ...] | None = None  # Of arrays in memory, in place of JPEG files.
 
     @property
@@ -58,7 +56,7 @@ class Job:
 
     def dataset(self, folder: Path, transform: Any) -> Any:
         if self.shape:
-            return Arrays(self.shape, transform)
+            return real_workloads.Arrays(self.shape, transform)
         return torchvision.datasets.ImageFolder(folder, transform)
 
 
@@ -68,7 +66,6 @@ JOBS = {
         lambda api: [api.RandomResizedCrop((224, 224)), api.HorizontalFlip()],
         target_alone=3,
         target_in_loader=1.8,
-        target_with_cache=6,
     ),
     "imagenet-val": Job(
         lambda api: [api.Resize(256), api.CenterCrop(224)],
@@ -93,20 +90,6 @@ JOBS = {
         lambda api: [], lambda api: [], target_alone=6, target_in_loader=3.5, shape=(28, 28)
     ),
 }
-
-
-class Arrays(torch.utils.data.Dataset[Any]):
-    """Makes a PIL image of each, as torchvision's CIFAR10 and MNIST do."""
-
-    def __init__(self, shape: tuple[int, ...], transform: Any) -> None:
-        self.pixels = np.random.default_rng(0).integers(256, size=(8192, *shape), dtype=np.uint8)
-        self.transform = transform
-
-    def __len__(self) -> int:
-        return len(self.pixels)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.transform(Image.fromarray(self.pixels[index])), index % 10
 
 
 @pytest.fixture(scope="module")
@@ -137,36 +120,8 @@ def loading(make: Callable[[], Any]) -> float:
     return microseconds(lambda: sum(len(batch[1]) for batch in loader if measure.touch(batch) >= 0))
 
 
-@pytest.fixture
-def in_turns(benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., dict[str, list[float]]]:
-    def run(sides: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
-        times: dict[str, list[float]] = {name: [] for name in sides}
-
-        def one_round() -> None:
-            for name, side in sides.items():
-                times[name].append(measure.isolated(side))
-
-        benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
-        return times
-
-    return run
-
-
-def report_gain(
-    report: Report, what: str, ours: list[float], theirs: list[float], target: float
-) -> None:
-    gains = [their / our for our, their in zip(ours, theirs, strict=True)]
-    our, their = statistics.median(ours), statistics.median(theirs)
-    report.row(
-        ("fuse, and what it is compared with", "Ours, us", "That", "Gain", "Spread", "Target"),
-        *(what, f"{our:.1f}", f"{their:.1f}", f"{their / our:.2f}"),
-        f"{min(gains):.2f} to {max(gains):.2f}",
-        f"{target:g} {'met' if their / our >= target else 'MISSED'}",
-    )
-
-
 @pytest.mark.parametrize("name", JOBS)
-def test_transforms_alone(name: str, folder: Path, in_turns: Any, report: Report) -> None:
+def test_transforms_alone(name: str, folder: Path, in_turns: InTurns, report: Report) -> None:
     """Each gets decoded images in the form that it works on."""
     job = JOBS[name]
     source = job.dataset(folder, lambda image: image)
@@ -187,34 +142,26 @@ def test_transforms_alone(name: str, folder: Path, in_turns: Any, report: Report
     ours = times.pop("ours")
     for side, theirs in times.items():
         target = job.target_alone if side == "torchvision" else 1
-        report_gain(report, f"{name}, transforms alone; {side}", ours, theirs, target)
+        report.gain(TITLE, f"{name}, transforms alone; {side}", ours, theirs, target)
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_in_a_loader(name: str, folder: Path, in_turns: Any, report: Report) -> None:
+def test_with_no_workers(name: str, folder: Path, in_turns: InTurns, report: Report) -> None:
+    """Workers fuse unasked, so only a loader without them needs the call."""
     job = JOBS[name]
     plain, fused = job.dataset(folder, job.original()), job.dataset(folder, fuse(job.original()))
 
-    def loader(cls: Any, dataset: Any, workers: int) -> Any:
+    def loader(cls: Any, dataset: Any) -> Any:
         torch.manual_seed(0)
-        size = 128 if job.shape else 64
-        return cls(dataset, size, True, num_workers=workers, persistent_workers=workers > 0)
+        if job.shape:
+            return cls(dataset, 128, shuffle=True)
+        return cls(dataset, 64, sampler=range(256))
 
-    def checksum(cls: Any, dataset: Any) -> int:
-        return measure.isolated(lambda: measure.checksum(loader(cls, dataset, cores)))
+    ours, stock = functools.partial(loader, OURS, fused), functools.partial(loader, STOCK, plain)
+    assert measure.isolated(lambda: measure.checksum(ours())) == measure.isolated(
+        lambda: measure.checksum(stock())
+    )
 
-    def timer(cls: Any, dataset: Any, workers: int) -> Callable[[], float]:
-        return functools.partial(loading, functools.partial(loader, cls, dataset, workers))
-
-    cores = min(8, len(os.sched_getaffinity(0)))
-    best = min((0, cores, cores + 1), key=lambda n: measure.isolated(timer(STOCK, plain, n)))
-    ours = {"fused": (fused, job.target_in_loader)}
-    if job.target_with_cache:
-        ours["fused and cached"] = CachedDataset(fused, 4 << 30), job.target_with_cache
-    assert {checksum(OURS, dataset) for dataset, _ in ours.values()} == {checksum(STOCK, plain)}
-
-    sides = {side: timer(OURS, dataset, cores) for side, (dataset, _) in ours.items()}
-    times = in_turns({**sides, "stock": timer(STOCK, plain, best)})
-    for side, (_, target) in ours.items():
-        what = f"{name}, {side}; stock with {best} workers"
-        report_gain(report, what, times[side], times["stock"], target)
+    times = in_turns({"ours": lambda: loading(ours), "stock": lambda: loading(stock)})
+    what = f"{name}, no workers; stock with none"
+    report.gain(TITLE, what, times["ours"], times["stock"], job.target_in_loader)
