@@ -30,8 +30,9 @@ _CLASSES = {
 }
 # A transform that is built for a sample is gone before it has had so many calls.
 _FIRST_CALLS = 4
-# Fusing has a cost of its own at first, so it waits until the steps have taken about as long.
-_WORTH_FUSING_S = 0.02
+# The comparisons cost each new worker about 20 ms, which a short epoch would not earn back. So
+# fusing waits until the steps have taken a long time, or a shorter one over many samples.
+_LONG_S, _SHORTER_S, _MANY_CALLS = 0.15, 0.02, 80
 # Where nothing is fused, only one call in so many is timed.
 _TIMED_EVERY = 16
 _MOST_MET, _MOST_FOLLOWED = 1024, 256
@@ -126,11 +127,12 @@ class _Followed:
         key = id(transform)
         self._transform = weakref.ref(transform, lambda _: _followed.pop(key, None))
         self._programs: dict[bool, Program] = {}
-        self._spent_s = 0.0  # Since it last changed.
+        self._spent_s, self._calls = 0.0, 0  # Since it last changed.
         self._untimed = 0  # So many calls are left to the original.
         self._idle = 0  # Calls in a row in which no step was fused.
 
     def program_for(self, spreads: bool) -> Program | None:
+        self._calls += 1
         if self._untimed > 0:
             self._untimed -= 1
             return None
@@ -139,8 +141,8 @@ class _Followed:
         transform, program = self._transform(), self._programs.get(spreads)
         if program and not program.plan.is_current_for(transform):
             program, self._programs = None, {}
-            self._spent_s, self._idle = 0.0, _TIMED_EVERY
-        fuses = self._spent_s >= _WORTH_FUSING_S
+            self._spent_s, self._calls, self._idle = 0.0, 0, _TIMED_EVERY
+        fuses = self._spent_s >= (_SHORTER_S if self._calls > _MANY_CALLS else _LONG_S)
         if not program or program.plan.fuses != fuses:
             from .program import unasked_program
 
@@ -155,9 +157,5 @@ class _Followed:
 
     def note(self, program: Program, seconds: float) -> None:
         self._idle = 0 if program.has_fused else self._idle + 1
-        if self._idle >= _TIMED_EVERY:
-            self._untimed = _TIMED_EVERY - 1
-        if program.plan.fuses or self._idle < _TIMED_EVERY:
-            self._spent_s += seconds
-        else:
-            self._spent_s += seconds * _TIMED_EVERY
+        self._untimed = _TIMED_EVERY - 1 if self._idle >= _TIMED_EVERY else 0
+        self._spent_s += seconds * (1 + self._untimed)

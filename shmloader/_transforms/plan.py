@@ -228,8 +228,7 @@ def _follow_the_input(steps: list[Node], probes_now: bool) -> None:
         elif has_tensor and not node.takes_tensors:
             node.reason = "no kernel for it on tensors"
         elif probes_now and not has_tensor and isinstance(rule, rules.Edit):
-            is_exact = probes.is_exact(rule, False)
-            node.reason = "" if is_exact else DIFFERS
+            node.reason = "" if probes.is_exact(rule, probes.RGB) else DIFFERS
         is_converting = isinstance(rule, rules.Conversion) and not node.reason
         if type(node.step).__name__ == "ToPILImage":
             has_tensor = has_floats = False

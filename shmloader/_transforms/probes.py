@@ -18,8 +18,7 @@ from .own_draws import OwnDraws
 from .tables import Form
 
 _SIZES = (61, 22), (23, 58), (32, 32)
-_PIL_FORMS = Form(Image.Image, 3), Form(Image.Image, 1)
-_TENSOR_FORMS = Form(torch.Tensor, 3), Form(torch.Tensor, 3, is_planar=True)
+RGB = Form(Image.Image, 3)
 
 
 def _agree(
@@ -61,15 +60,14 @@ def _agrees_on(rule: rules.Edit, values: list[Any], on_tensor: bool) -> bool:
 
 
 @functools.cache
-def is_exact(rule: rules.Edit, on_tensor: bool) -> bool:
-    forms = _TENSOR_FORMS if on_tensor else _PIL_FORMS
-    images = [form.holding(pillow.noise(form.channels, *size)) for form in forms for size in _SIZES]
-    return _agrees_on(rule, images, on_tensor)
+def is_exact(rule: rules.Edit, form: Form) -> bool:
+    images = [form.holding(pillow.noise(form.channels, *size)) for size in _SIZES]
+    return _agrees_on(rule, images, on_tensor=form.kind is not Image.Image)
 
 
 @functools.cache
 def is_exact_for_samples(rule: rules.Edit) -> bool:
-    image = _PIL_FORMS[0].holding(pillow.noise(3, 23, 58))
+    image = RGB.holding(pillow.noise(3, 23, 58))
     mask = tv_tensors.Mask(torch.tensor(pillow.noise(1, 23, 58)))
     return _agrees_on(rule, [(torch.ones(2), image, {"mask": mask})], on_tensor=False)
 

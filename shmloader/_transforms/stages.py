@@ -88,7 +88,7 @@ class Edit(Fused):
 
     def require_probes(self, draft: Draft) -> None:
         self._require_kernel(draft)
-        if not probes.is_exact(self._rule, not draft.is_pil):
+        if not probes.is_exact(self._rule, draft.form):
             raise Unfused(DIFFERS)
         if draft.sample and not probes.is_exact_for_samples(self._rule):
             raise Unfused(DIFFERS)

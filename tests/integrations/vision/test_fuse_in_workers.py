@@ -23,7 +23,7 @@ STOCK = torch.utils.data.DataLoader
 
 
 class Photos:
-    def __init__(self, transform, count=64, has_mask=False):
+    def __init__(self, transform, count=48, has_mask=False):
         self.transform, self.count, self.has_mask = transform, count, has_mask
 
     def __len__(self):
@@ -40,7 +40,7 @@ class Photos:
 
 def slow(*inputs):
     """So that fusing is worth it from the first samples on."""
-    time.sleep(0.002)
+    time.sleep(0.01)
     return inputs if len(inputs) > 1 else inputs[0]
 
 
@@ -77,7 +77,7 @@ def test_under_spawn():
 
 
 def test_a_preset():
-    preset = models.ResNet50_Weights.IMAGENET1K_V2.transforms(resize_size=400)
+    preset = models.ResNet50_Weights.IMAGENET1K_V2.transforms(resize_size=900)
     assert fused_steps(Photos(preset)) == {"ImageClassification"}
 
 
@@ -156,13 +156,13 @@ def test_a_step_may_change_the_list_that_it_is_in():
     calls = itertools.count()
 
     def lengthen(image):
-        if next(calls) == 50:
+        if next(calls) == 35:
             pipeline.transforms.insert(-2, transforms.RandomVerticalFlip(1))
             pipeline.transforms.append(torch.neg)
         return image
 
     pipeline = training(transforms, transforms.Compose([lengthen]))
-    assert "RandomResizedCrop" in fused_steps(Photos(pipeline, 96))
+    assert "RandomResizedCrop" in fused_steps(Photos(pipeline))
 
 
 def test_a_compose_that_is_built_for_each_sample_is_left_alone():
@@ -171,11 +171,11 @@ def test_a_compose_that_is_built_for_each_sample_is_left_alone():
 
 
 def test_stats_list_the_steps_with_their_times():
-    _, loader = batches(shmloader.DataLoader, Photos(training(), 160))
+    _, loader = batches(shmloader.DataLoader, Photos(training()))
     stats = loader.stats()
     (transform,) = stats.transforms
     assert [step.name for step in transform.steps][:2] == ["slow", "RandomResizedCrop"]
-    assert transform.steps[0].seconds >= 0.002
+    assert transform.steps[0].seconds >= 0.01
     assert not transform.steps[0].fused
     assert "RandomResizedCrop" in str(stats)
 
@@ -191,7 +191,7 @@ class Late:
         if sys.argv[1] == "late":
             from PIL import Image
             from torchvision import transforms
-            steps = transforms.Compose([transforms.Resize(900), transforms.CenterCrop(8)])
+            steps = transforms.Compose([transforms.Resize(1500), transforms.CenterCrop(8)])
             vars(self).setdefault("steps", steps)(Image.new("RGB", (99, 99)))
         return "torchvision" in sys.modules
 
