@@ -231,6 +231,7 @@ py::Ref create_module() {
   add_worker_class(module.get());
   add_store_class(module.get());
   add_image_functions(module.get());
+  add_warp_functions(module.get());
   return module;
 }
 

@@ -31,5 +31,6 @@ py::Ref wait_for_result(PyObject* arguments);
 void add_worker_class(PyObject* module);
 void add_store_class(PyObject* module);
 void add_image_functions(PyObject* module);
+void add_warp_functions(PyObject* module);
 
 }  // namespace shmloader

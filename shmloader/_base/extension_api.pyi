@@ -204,6 +204,14 @@ def render_values(
 def render_bytes(source: Any, edits: list[Any], height: int, width: int, /) -> bytes:
     """The edited image, with one byte to a grey pixel and four to a colour one."""
 
+def warp_image(
+    source: Any, height: int, width: int, matrix: Any, is_bicubic: bool, fill: bytes, /
+) -> bytes:
+    """Pillow's affine transform by six numbers, bilinear or bicubic, laid out as `render_bytes`."""
+
+def smooth_image(source: Any, /) -> bytes:
+    """Pillow's SMOOTH filter, laid out as `render_bytes`."""
+
 def image_kernels() -> list[str]:
     """The instruction sets that this processor has kernels for. The first is the default."""
 
