@@ -157,7 +157,10 @@ void white_stays_white(const Kernels& kernels) {
 
 }  // namespace
 
+void warps_agree();  // In warps.cpp.
+
 int main() {
+  warps_agree();
   for (int round = 0; round < 3000; ++round) kernels_agree();
   for (const Kernels* kernels : available_kernels()) {
     white_stays_white(*kernels);
