@@ -52,7 +52,7 @@ WARP_INLINE auto interpolate(const Values (&v)[kTaps], double t) {
 
 // Where a run of the result's pixels lies in the source.
 struct Points {
-  static constexpr int kMost = 64;
+  static constexpr int kMost = 256;
   static constexpr int32_t kOutside = -2;  // As a column.
   int32_t column[kMost], row[kMost];
   double across[kMost], down[kMost];  // The fractions.
@@ -67,30 +67,24 @@ WARP_INLINE void locate(PackedImage source, std::array<double, 6> m, int32_t lef
     const double x = multiply_add(m[0], centre, x_of_row) + m[2];
     const double y = multiply_add(m[3], centre, y_of_row) + m[5];
     const bool is_inside = (x >= 0) & (x < width) & (y >= 0) & (y < height);
-    const double u = x - 0.5, v = y - 0.5;
-    const double column = u < 0 ? -1.0 : u, row = v < 0 ? -1.0 : v;
+    const double column = std::floor(x - 0.5), row = std::floor(y - 0.5);
     points.column[i] = static_cast<int32_t>(is_inside ? column : Points::kOutside);
     points.row[i] = static_cast<int32_t>(is_inside ? row : 0.0);
-    points.across[i] = u - points.column[i];
-    points.down[i] = v - points.row[i];
+    points.across[i] = (x - 0.5) - column;
+    points.down[i] = (y - 0.5) - row;
   }
 }
 
-// Writes the pixel whose taps start at (left, top). Taps beyond an edge repeat the edge.
-template <class Lanes, int kStep, int kAcross, int kDown, bool kIsAtEdge>
-WARP_INLINE void sample(PackedImage source, int64_t left, int64_t top, double across, double down,
+// Writes one pixel from its taps, the first of which is at `corner`.
+template <class Lanes, int kStep, int kAcross, int kDown>
+WARP_INLINE void sample(const uint8_t* corner, int64_t stride, double across, double down,
                         uint8_t* out) {
   for (int channel = 0; channel < std::min(kStep, 3); channel += Lanes::kCount) {
     typename Lanes::Ints taps[kAcross];
     decltype(interpolate<Lanes>(taps, across)) rows[kDown];
-#pragma GCC unroll 4
     for (int j = 0; j < kDown; ++j) {
-      const int64_t y = kIsAtEdge ? std::clamp<int64_t>(top + j, 0, source.height - 1) : top + j;
-#pragma GCC unroll 4
-      for (int i = 0; i < kAcross; ++i) {
-        const int64_t x = kIsAtEdge ? std::clamp<int64_t>(left + i, 0, source.width - 1) : left + i;
-        taps[i] = Lanes::load(source.data + (y * source.width + x) * kStep + channel);
-      }
+      const uint8_t* in = corner + j * stride + channel;
+      for (int i = 0; i < kAcross; ++i) taps[i] = Lanes::load(in + i * kStep);
       rows[j] = interpolate<Lanes>(taps, across);
     }
     Lanes::store(out + channel, Lanes::real(interpolate<Lanes>(rows, down)));
@@ -98,25 +92,52 @@ WARP_INLINE void sample(PackedImage source, int64_t left, int64_t top, double ac
   if constexpr (kStep == 4 && Lanes::kCount == 1) out[3] = 255;
 }
 
+// Copies the taps from (left, top) on. Those beyond an edge repeat the edge.
+template <int kStep, int kAcross, int kDown>
+WARP_INLINE void gather(PackedImage source, int32_t left, int32_t top, uint8_t* out) {
+  for (int j = 0; j < kDown; ++j) {
+    const int64_t y = std::clamp(top + j, 0, source.height - 1);
+    for (int i = 0; i < kAcross; ++i, out += kStep) {
+      const int64_t x = std::clamp(left + i, 0, source.width - 1);
+      std::memcpy(out, source.data + (y * source.width + x) * kStep, kStep);
+    }
+  }
+}
+
 template <class Lanes, int kStep, int kAcross, int kDown>
 WARP_TARGET void warp_with_taps(const PackedImage source, const Warp warp, uint8_t* out) {
+  const int64_t stride = int64_t{source.width} * kStep;
+  const int32_t last_left = source.width - kAcross, last_top = source.height - kDown;
   Points points;
+  const auto left = [&](int64_t i) { return points.column[i] - taps_before(kAcross); };
+  const auto top = [&](int64_t i) { return points.row[i] - taps_before(kDown); };
+  const auto is_interior = [&](int i) {
+    return left(i) >= 0 && left(i) <= last_left && top(i) >= 0 && top(i) <= last_top;
+  };
   for (int32_t y = 0; y < warp.height; ++y) {
     for (int32_t x = 0; x < warp.width; x += Points::kMost) {
       const int count = std::min(Points::kMost, warp.width - x);
       locate(source, warp.matrix, x, y, count, points);
-      for (int i = 0; i < count; ++i, out += kStep) {
-        const int32_t left = points.column[i] - taps_before(kAcross);
-        const int32_t top = points.row[i] - taps_before(kDown);
-        const double across = points.across[i], down = points.down[i];
-        if ((left | top | (source.width - kAcross - left) | (source.height - kDown - top)) >= 0) {
-          sample<Lanes, kStep, kAcross, kDown, false>(source, left, top, across, down, out);
-        } else if (points.column[i] == Points::kOutside) {
-          std::memcpy(out, warp.fill.data(), kStep);
+      // Each coordinate only rises or only falls along a row, so the points whose taps are all in
+      // the source form one run. The others are taken from its two ends.
+      int first = 0, end = count;
+      while (first < end && !(is_interior(first) && is_interior(end - 1))) {
+        const int i = is_interior(first) ? --end : first++;
+        if (points.column[i] == Points::kOutside) {
+          std::memcpy(out + i * kStep, warp.fill.data(), kStep);
         } else {
-          sample<Lanes, kStep, kAcross, kDown, true>(source, left, top, across, down, out);
+          uint8_t taps[kDown * kAcross * kStep];
+          gather<kStep, kAcross, kDown>(source, left(i), top(i), taps);
+          sample<Lanes, kStep, kAcross, kDown>(taps, kAcross * kStep, points.across[i],
+                                               points.down[i], out + i * kStep);
         }
       }
+      for (int64_t i = first; i < end; ++i) {
+        const uint8_t* corner = source.data + top(i) * stride + left(i) * kStep;
+        sample<Lanes, kStep, kAcross, kDown>(corner, stride, points.across[i], points.down[i],
+                                             out + i * kStep);
+      }
+      out += count * kStep;
     }
   }
 }

@@ -36,7 +36,10 @@ def call(step: Callable[[Any], Any], image: Image.Image) -> Any:
 
 
 class AssistedImage(Image.Image):
-    """It exists only during `call`. What Pillow derives from it is assisted too."""
+    """It exists only during `call`. What Pillow derives from it is assisted too.
+
+    Brightness and contrast are the exceptions: Pillow derives their results from a blank image.
+    """
 
     def _new(self, im: Any) -> Image.Image:
         image = super()._new(im)
@@ -65,9 +68,21 @@ class AssistedImage(Image.Image):
             return _SMOOTH.run(self, filter)
         return super().filter(filter)
 
+    def point(self, lut: Any, mode: Any = None) -> Image.Image:
+        if mode is None and _has_kernels(self) and _is_list_of_bytes(lut):
+            return _POINT.run(self, lut)
+        return super().point(lut, mode)
+
 
 def _has_kernels(image: Image.Image) -> bool:
     return image.mode in pillow.CHANNELS and is_within_limits(image.height, image.width)
+
+
+def _is_list_of_bytes(lut: Any) -> bool:
+    try:
+        return type(lut) is list and bool(bytes(lut))
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_usual_warp(size: Any, method: Any, matrix: Any, resample: Any) -> bool:
@@ -89,10 +104,7 @@ class Kernel:
     """Replaces a method of Pillow's, unless the two ever differ in this process."""
 
     def __init__(
-        self,
-        method: str,
-        ours: Callable[..., Image.Image],
-        examples: list[tuple[Any, ...]],
+        self, method: str, ours: Callable[..., Image.Image], examples: list[tuple[Any, ...]]
     ) -> None:
         self._method, self._ours, self._examples = method, ours, examples
         self.checked_calls = 0
@@ -120,7 +132,10 @@ class Kernel:
         return result
 
     def _gives(self, wanted: Image.Image, image: Image.Image, arguments: tuple[Any, ...]) -> bool:
-        return _facts(self._ours(image, *arguments)) == _facts(wanted)
+        try:
+            return _facts(self._ours(image, *arguments)) == _facts(wanted)
+        except (AttributeError, TypeError, ValueError):  # Pillow's private parts have changed.
+            return False
 
 
 def _facts(image: Image.Image) -> tuple[Any, ...]:
@@ -150,6 +165,11 @@ def _smooth(image: Image.Image, _filter: Any) -> Image.Image:
     return _derived(image, image.size, native.smooth_image(pillow.memory_of(image)))
 
 
+def _point(image: Image.Image, lut: list[int]) -> Image.Image:
+    """Pillow's own loop. Its method first rounds each item, which takes nearly as long."""
+    return image._new(image.im.point(lut, None))
+
+
 def _derived(image: Image.Image, size: tuple[int, int], pixels: bytes) -> Image.Image:
     result = image._new(Image.new(image.mode, size, None).im)
     result.frombytes(pixels, "raw", "L" if image.mode == "L" else "RGBX")
@@ -173,4 +193,5 @@ _WARPS: dict[int, Kernel] = {
     for resample in (_BILINEAR, _BICUBIC)
 }
 _SMOOTH = Kernel("filter", _smooth, [(ImageFilter.SMOOTH,)])
-KERNELS = [*_WARPS.values(), _SMOOTH]
+_POINT = Kernel("point", _point, [])
+KERNELS = [*_WARPS.values(), _SMOOTH, _POINT]

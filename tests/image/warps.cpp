@@ -16,7 +16,7 @@ int32_t between(int32_t least, int32_t most) {
   return least + static_cast<int32_t>(generator() % static_cast<uint32_t>(most - least + 1));
 }
 
-int32_t any_side() { return between(1, between(0, 9) == 0 ? 150 : between(0, 3) == 0 ? 4 : 30); }
+int32_t any_side() { return between(1, between(0, 9) == 0 ? 300 : between(0, 3) == 0 ? 4 : 30); }
 
 std::array<double, 6> any_matrix() {
   using Limits = std::numeric_limits<double>;

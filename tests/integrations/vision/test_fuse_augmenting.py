@@ -19,6 +19,7 @@ from support.images import assert_same_outcome, noise
 
 BILINEAR, BICUBIC = InterpolationMode.BILINEAR, InterpolationMode.BICUBIC
 AFFINE = Image.Transform.AFFINE
+PILLOW_FILTERS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def unchecked(kernels):
 
 def any_image(seed):
     rng = random.Random(seed)
-    height, width = (rng.choice([rng.randint(1, 4), 70, *range(5, 40, 7)]) for _ in range(2))
+    height, width = (rng.choice([rng.randint(1, 4), 270, *range(5, 40, 7)]) for _ in range(2))
     unit = rng.choice([1, 5, 128])  # Coarse levels make many results nearly whole numbers.
     image = Image.fromarray(noise(height, width, rng.choice([1, 3, 3]), seed) // unit * unit)
     image.info["dpi"] = 72, 72
@@ -112,8 +113,8 @@ def test_kernels_round_as_pillow_does(kernels):
             rng.choice([same, same, rng.randint(-12, 12) / 10, rng.uniform(-1, 1)])
             for same in (1, 0, rng.randint(-9, 9), 0, 1, rng.randint(-9, 9))
         ]
-        size = rng.randint(1, 80), rng.randint(1, 20)
-        warp = size, AFFINE, matrix, rng.choice([Image.BILINEAR, Image.BICUBIC]), 1, 200
+        size = rng.choice([rng.randint(1, 80), 300]), rng.randint(1, 20)
+        warp = size, AFFINE, matrix, rng.choice(PILLOW_FILTERS), 1, 200
         for method, arguments in ("transform", warp), ("filter", [ImageFilter.SMOOTH]):
             ours = assisted.call(lambda each: getattr(each, method)(*arguments), image)  # noqa: B023
             assert ours == getattr(image, method)(*arguments), (seed, method)
@@ -122,7 +123,7 @@ def test_kernels_round_as_pillow_does(kernels):
 
 def test_kernels_pass_their_checks(unchecked):
     assert_same_on_images(auto_augment.rand_augment_transform("rand-n5-p1", {"img_mean": 9}), 40)
-    assert [(each.checked_calls, each.differs) for each in assisted.KERNELS] == [(3, False)] * 3
+    assert {(each.checked_calls, each.differs) for each in assisted.KERNELS} == {(3, False)}
 
 
 @pytest.mark.parametrize("bad_size", [(23, 20), (31, 30)], ids=["example", "third call"])
