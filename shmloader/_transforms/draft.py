@@ -11,6 +11,8 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
+from shmloader._base import native
+
 from . import pillow, tables
 from .samples import Sample
 from .stored import StoredImage
@@ -180,6 +182,30 @@ class Draft:
         self._remake((edit, amount), self.height, self.width)
         if edit != "saturation":
             self._keeps_info = False
+
+    def retouch(self, edit: Edit, *, keeps_info: bool = True, makes_planar: bool = False) -> None:
+        """Any other edit that leaves each pixel in its place."""
+        self._remake(edit, self.height, self.width)
+        self._keeps_info &= keeps_info
+        if makes_planar and not self.is_pil:
+            self.form = self.form._replace(is_planar=True)
+
+    def preview(self, edit: Edit) -> np.ndarray[Any, Any]:
+        """A colour tensor's pixels, channels last, as `edit` would leave them.
+
+        The edits so far are made now, and not again. The result will no longer view the source.
+        """
+
+        def render(edits: list[Edit]) -> np.ndarray[Any, Any]:
+            pixels = native.render_bytes(self._memory(), edits, self.height, self.width)
+            return np.frombuffer(pixels, np.uint8).reshape(self.height, self.width, 4)[..., :3]
+
+        self.restart_from(render(_without_waste(self._edits)))
+        return render([edit])
+
+    def restart_from(self, pixels: torch.Tensor | np.ndarray[Any, Any]) -> None:
+        """They replace a tensor's source and its edits. The form and the size stay."""
+        self._source, self._edits, self._base = pixels, [], (0, self.height, self.width)
 
     def form_in(self, kind: type) -> Form:
         old_kind, channels, is_planar = self.form
