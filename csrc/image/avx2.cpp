@@ -1,14 +1,15 @@
-// The kernels for x86 processors with AVX2. A weight has 23 bits and the fast multipliers take 16,
-// so each sum is made in two parts, from the weights' low and high halves.
+// The kernels for x86 processors with AVX2 and FMA. A weight has 23 bits and the fast multipliers
+// take 16, so each sum is made in two parts, from the weights' low and high halves.
 #include "image/kernels.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
 
 #include "image/colour.h"
+#include "image/tensor_colour.h"
 
 // Only functions with this mark use AVX2, so the extension loads on any x86 processor.
-#define AVX2 __attribute__((target("avx2")))
+#define AVX2 __attribute__((target("avx2,fma")))
 
 namespace shmloader::image {
 namespace {
@@ -191,13 +192,29 @@ AVX2 void shift_hue(uint8_t* pixels, int64_t count, int shift) {
 AVX2 uint32_t sum_greys(const uint8_t* pixels, int64_t count) {
   return colour::sum_greys(pixels, count);
 }
+AVX2 void solarize(uint8_t* bytes, int64_t count, uint8_t threshold) {
+  colour::solarize(bytes, count, threshold);
+}
+AVX2 void pick_channels(uint8_t* pixels, int64_t count, int red, int green, int blue) {
+  colour::pick_channels(pixels, count, red, green, blue);
+}
+AVX2 void tensor_contrast(uint8_t* pixels, int64_t count, float mean, float factor, bool fma) {
+  tensor_colour::contrast(pixels, count, mean, factor, fma);
+}
+AVX2 void tensor_saturate(uint8_t* pixels, int64_t count, float factor, bool fma) {
+  tensor_colour::saturate(pixels, count, factor, fma);
+}
+AVX2 void tensor_shift_hue(uint8_t* pixels, int64_t count, float shift) {
+  tensor_colour::shift_hue(pixels, count, shift);
+}
 
 }  // namespace
 
 const Kernels* avx2_kernels() {
-  static constexpr Kernels kKernels = {"avx2",   resize_rows, mix_rows, blend_bytes,
-                                       saturate, shift_hue,   sum_greys};
-  return __builtin_cpu_supports("avx2") ? &kKernels : nullptr;
+  static constexpr Kernels kKernels = {
+      "avx2",    resize_rows, mix_rows,      blend_bytes,     saturate,        shift_hue,
+      sum_greys, solarize,    pick_channels, tensor_contrast, tensor_saturate, tensor_shift_hue};
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kKernels : nullptr;
 }
 
 }  // namespace shmloader::image

@@ -270,4 +270,32 @@ void Canvas::shift_hue(int shift) {
   edit_rows([&](uint8_t* row) { kernels_.shift_hue(row, view_.width, shift & 255); });
 }
 
+void Canvas::solarize(uint8_t threshold) {
+  const int64_t bytes = view_.width * view_.packed_step();
+  edit_rows([&](uint8_t* row) { kernels_.solarize(row, bytes, threshold); });
+}
+
+void Canvas::pick_channels(int red, int green, int blue) {
+  require(std::min({red, green, blue}) >= 0 && std::max({red, green, blue}) <= 2,
+          "a channel must be 0, 1 or 2");
+  if (view_.channels == 1) return;
+  edit_rows([&](uint8_t* row) { kernels_.pick_channels(row, view_.width, red, green, blue); });
+}
+
+void Canvas::scale_tensor_contrast(float factor, float mean, bool fma) {
+  if (view_.channels == 1) return;
+  edit_rows([&](uint8_t* row) { kernels_.tensor_contrast(row, view_.width, mean, factor, fma); });
+}
+
+void Canvas::scale_tensor_saturation(float factor, bool fma) {
+  if (view_.channels == 1) return;
+  edit_rows([&](uint8_t* row) { kernels_.tensor_saturate(row, view_.width, factor, fma); });
+}
+
+void Canvas::shift_tensor_hue(float shift) {
+  require(shift >= -0.5f && shift <= 0.5f, "a hue must shift by half a turn at most");
+  if (view_.channels == 1) return;
+  edit_rows([&](uint8_t* row) { kernels_.tensor_shift_hue(row, view_.width, shift); });
+}
+
 }  // namespace shmloader::image

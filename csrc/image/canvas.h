@@ -70,6 +70,16 @@ class Canvas {
   void scale_contrast(float factor);
   void scale_saturation(float factor);
   void shift_hue(int shift);
+  // Inverts the values from `threshold` up.
+  void solarize(uint8_t threshold);
+  // Each argument is the old channel that the new one is taken from.
+  void pick_channels(int red, int green, int blue);
+
+  // As torchvision's v2 on uint8 tensors, with a shift in turns. They leave one channel as it is.
+  // `fma` says whether torch's weighted sums round only once.
+  void scale_tensor_contrast(float factor, float mean, bool fma);
+  void scale_tensor_saturation(float factor, bool fma);
+  void shift_tensor_hue(float shift);
 
  private:
   // Makes a blank image the current one, and returns its first row. The last stays readable.

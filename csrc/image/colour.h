@@ -114,4 +114,18 @@ SHMLOADER_INLINE void shift_hue(uint8_t* pixels, int64_t count, int shift) {
   }
 }
 
+// Inverts the values from `threshold` up.
+SHMLOADER_INLINE void solarize(uint8_t* bytes, int64_t count, uint8_t threshold) {
+  for (int64_t i = 0; i < count; ++i) bytes[i] ^= bytes[i] >= threshold ? 255 : 0;
+}
+
+// Each argument is the old channel that the new one is taken from.
+SHMLOADER_INLINE void pick_channels(uint8_t* pixels, int64_t count, int red, int green, int blue) {
+  for (int64_t i = 0; i < count; ++i) {
+    int32_t word;
+    std::memcpy(&word, pixels + 4 * i, 4);
+    store(pixels + 4 * i, word >> 8 * red & 255, word >> 8 * green & 255, word >> 8 * blue & 255);
+  }
+}
+
 }  // namespace shmloader::image::colour

@@ -23,11 +23,16 @@ struct Kernels {
   void (*mix_rows)(const Weights& weights, int64_t output, const uint8_t* const* in, int64_t bytes,
                    uint8_t* out);
 
-  // These four work in place, on `count` bytes or colour pixels, and have no overrun.
+  // The rest work in place, on `count` bytes or colour pixels, and have no overrun.
   void (*blend_bytes)(uint8_t* bytes, int64_t count, float level, float factor);
   void (*saturate)(uint8_t* pixels, int64_t count, float factor);
   void (*shift_hue)(uint8_t* pixels, int64_t count, int shift);
   uint32_t (*sum_greys)(const uint8_t* pixels, int64_t count);
+  void (*solarize)(uint8_t* bytes, int64_t count, uint8_t threshold);
+  void (*pick_channels)(uint8_t* pixels, int64_t count, int red, int green, int blue);
+  void (*tensor_contrast)(uint8_t* pixels, int64_t count, float mean, float factor, bool fma);
+  void (*tensor_saturate)(uint8_t* pixels, int64_t count, float factor, bool fma);
+  void (*tensor_shift_hue)(uint8_t* pixels, int64_t count, float shift);
 };
 
 // Null if this processor lacks the instructions.

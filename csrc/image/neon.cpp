@@ -5,6 +5,7 @@
 #include <arm_neon.h>
 
 #include "image/colour.h"
+#include "image/tensor_colour.h"
 
 namespace shmloader::image {
 namespace {
@@ -101,9 +102,18 @@ void mix_rows(const Weights& weights, int64_t output, const uint8_t* const* in, 
 }  // namespace
 
 const Kernels* neon_kernels() {
-  static constexpr Kernels kKernels = {
-      "neon",           resize_rows,       mix_rows,         colour::blend_bytes,
-      colour::saturate, colour::shift_hue, colour::sum_greys};
+  static constexpr Kernels kKernels = {"neon",
+                                       resize_rows,
+                                       mix_rows,
+                                       colour::blend_bytes,
+                                       colour::saturate,
+                                       colour::shift_hue,
+                                       colour::sum_greys,
+                                       colour::solarize,
+                                       colour::pick_channels,
+                                       tensor_colour::contrast,
+                                       tensor_colour::saturate,
+                                       tensor_colour::shift_hue};
   return &kKernels;
 }
 

@@ -140,8 +140,30 @@ Edit parse_edit(PyObject* edit) {
     py::parse(edit, "si", &text, &shift);
     return [=](Canvas& canvas) { canvas.shift_hue(shift); };
   }
+  if (name == "solarize") {
+    uint8_t threshold;
+    py::parse(edit, "sb", &text, &threshold);
+    return [=](Canvas& canvas) { canvas.solarize(threshold); };
+  }
+  if (name == "channels") {
+    int red, green, blue;
+    py::parse(edit, "siii", &text, &red, &green, &blue);
+    return [=](Canvas& canvas) { canvas.pick_channels(red, green, blue); };
+  }
   float factor;
+  if (name == "tensor_contrast") {
+    float mean;
+    int fma;
+    py::parse(edit, "sffp", &text, &factor, &mean, &fma);
+    return [=](Canvas& canvas) { canvas.scale_tensor_contrast(factor, mean, fma != 0); };
+  }
+  if (name == "tensor_saturation") {
+    int fma;
+    py::parse(edit, "sfp", &text, &factor, &fma);
+    return [=](Canvas& canvas) { canvas.scale_tensor_saturation(factor, fma != 0); };
+  }
   py::parse(edit, "sf", &text, &factor);
+  if (name == "tensor_hue") return [=](Canvas& canvas) { canvas.shift_tensor_hue(factor); };
   if (name == "brightness") return [=](Canvas& canvas) { canvas.scale_brightness(factor); };
   if (name == "contrast") return [=](Canvas& canvas) { canvas.scale_contrast(factor); };
   require(name == "saturation", "unknown edit");

@@ -30,7 +30,8 @@ Range any_range(int64_t size) {
 Edit any_edit(int64_t& height, int64_t& width) {
   const float factor = between(0, 9) == 0 ? 1e30f : static_cast<float>(between(0, 300)) / 100;
   const int shift = static_cast<int>(between(-128, 128));
-  switch (between(0, 11)) {
+  const bool fma = between(0, 1) == 1;
+  switch (between(0, 17)) {
     case 0:
       return &Canvas::flip_left_right;
     case 1:
@@ -60,6 +61,21 @@ Edit any_edit(int64_t& height, int64_t& width) {
       width += padding.left + padding.right;
       return [=](Canvas& canvas) { canvas.pad(padding); };
     }
+    case 8:
+      return [=](Canvas& canvas) { canvas.solarize(static_cast<uint8_t>(shift)); };
+    case 9: {
+      const auto any_channel = [] { return static_cast<int>(between(0, 2)); };
+      const int red = any_channel(), green = any_channel(), blue = any_channel();
+      return [=](Canvas& canvas) { canvas.pick_channels(red, green, blue); };
+    }
+    case 10: {
+      const float mean = static_cast<float>(between(0, 2550)) / 10;
+      return [=](Canvas& canvas) { canvas.scale_tensor_contrast(factor, mean, fma); };
+    }
+    case 11:
+      return [=](Canvas& canvas) { canvas.scale_tensor_saturation(factor, fma); };
+    case 12:
+      return [=](Canvas& canvas) { canvas.shift_tensor_hue(static_cast<float>(shift) / 256); };
     default: {
       if (between(0, 4) != 0) height = any_side();
       if (between(0, 4) != 0) width = any_side();
