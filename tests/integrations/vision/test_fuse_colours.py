@@ -92,12 +92,13 @@ def test_hue_shifts(kernels):
 @pytest.mark.parametrize("is_planar", [False, True])
 def test_a_contrast_that_depends_on_torchs_loops(is_planar):
     """With a whole mean and a round factor, many results are nearly whole numbers."""
-    for width in range(4, 24):
-        for level in range(0, 256, 15):
-            image = tensor(4, width + 1, is_planar).fill_(level)
-            steps = [v2.CenterCrop((2, width)), v2.ColorJitter(contrast=(0.1, 0.1))]
-            pipeline = v2.Compose([*steps, v2.RandomApply([v2.CenterCrop((2, 3))])])
-            assert_same_outcome(fuse(pipeline), pipeline, image, width)
+    for width in (5, 10, 13):
+        steps = [v2.CenterCrop((2, width)), v2.ColorJitter(contrast=(0.6, 0.6))]
+        pipeline = v2.Compose([*steps, v2.RandomApply([v2.CenterCrop((2, width - 2))])])
+        fused = fuse(pipeline)
+        for seed, colour in enumerate(torch.from_numpy(noise(1, 200, 3)[0])):
+            image = tensor(4, width + 2, is_planar).copy_(colour[:, None, None])
+            assert_same_outcome(fused, pipeline, image, seed)
 
 
 def test_the_mean_is_torchs_where_a_float_sum_rounds():
