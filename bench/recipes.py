@@ -20,7 +20,7 @@ import timm.data
 import torch
 from PIL import Image, ImageDraw
 from torch.utils.data import Dataset, default_collate
-from torchvision import io, models, transforms, tv_tensors
+from torchvision import datasets, io, models, transforms, tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
 from bench import real_workloads
@@ -30,7 +30,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the interne
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 JITTER = 0.4, 0.4, 0.4, 0.1
-CLASSES = 1000
+CLASSES, PER_CLASS = 1000, 16
 _SIZE = 500, 375
 _VIEWS = [(224, (0.4, 1.0))] * 2 + [(96, (0.05, 0.4))] * 8  # A side and a range of areas.
 
@@ -53,9 +53,14 @@ def _ellipses(boxes: list[list[int]]) -> Image.Image:
 
 
 def write_files(folder: Path) -> None:
-    """Writes the JPEG photos, with a PNG mask beside each."""
+    """Writes the JPEG photos, with a PNG mask beside each, and links to them by class."""
     for index, path in enumerate(real_workloads.photos(folder).paths):
         _ellipses(_boxes(index)).save(path.with_suffix(".png"))
+    for index, path in enumerate(sorted(folder.glob("*.jpg"))):
+        (label := folder / "classes" / f"{index // PER_CLASS:04}").mkdir(
+            parents=True, exist_ok=True
+        )
+        (label / path.name).symlink_to(path)
 
 
 class Photos(Dataset[Any]):
@@ -69,7 +74,7 @@ class Photos(Dataset[Any]):
         return Image.open(self.paths[index]).convert("RGB")
 
     def __getitem__(self, index: int) -> Any:
-        return self.transform(self.decode(index)), index % CLASSES
+        return self.transform(self.decode(index)), index // PER_CLASS
 
 
 class Segmentation(Photos):
@@ -153,6 +158,12 @@ def _cached(folder: Path) -> CachedDataset:
     transform = _imagenet_train(folder).transform
     decoded = Photos(folder, lambda image: image)
     return CachedDataset(decoded, 1 << 30, lambda sample: (transform(sample[0]), sample[1]))
+
+
+def _cached_folder(folder: Path) -> CachedDataset:
+    photos = _imagenet_train(folder)
+    same = datasets.ImageFolder(folder / "classes", photos.transform)
+    return CachedDataset(same, 1 << 30)
 
 
 def _timm(folder: Path) -> Photos:
@@ -283,7 +294,8 @@ class Recipe:
 
 RECIPES = {
     "imagenet-train": Recipe(_imagenet_train, 2.2, albumentations=_imagenet_train_peer),
-    "cached": Recipe(_imagenet_train, 7, cached=_cached),
+    "cached-folder": Recipe(_imagenet_train, 7, cached=_cached_folder),
+    "cached-custom": Recipe(_imagenet_train, 7, cached=_cached),
     "timm": Recipe(_timm, 2),
     "reference": Recipe(_reference, 2.1, collate=_collate_and_mix),
     "preset": Recipe(_preset, 2.2, albumentations=_preset_peer),

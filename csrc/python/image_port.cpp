@@ -6,6 +6,7 @@
 
 #include "image/canvas.h"
 #include "python/arrays.h"
+#include "python/pillow_memory.h"
 #include "torch/tensors.h"
 
 namespace shmloader {
@@ -15,28 +16,10 @@ using image::Canvas;
 using image::View;
 using Edit = std::function<void(Canvas&)>;
 
-// Smaller images are done before another thread could take the GIL.
-constexpr int64_t kPixelsWorthTheGil = 64 * 64;
-
 std::atomic<const image::Kernels*> kernels{nullptr};
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
-}
-
-// Of the Arrow C data interface, by which Pillow lends its memory.
-struct ArrowArray {
-  int64_t length, null_count, offset, buffer_count, child_count;
-  const uint8_t** buffers;
-  ArrowArray** children;
-};
-
-std::string_view view_of_arrow(PyObject* capsule) {
-  const auto* array = static_cast<ArrowArray*>(PyCapsule_GetPointer(capsule, "arrow_array"));
-  if (array == nullptr) throw py::Error{};
-  if (array->child_count == 1) array = array->children[0];
-  require(array->buffer_count == 2 && array->offset == 0, "an Arrow array must be flat");
-  return {reinterpret_cast<const char*>(array->buffers[1]), static_cast<size_t>(array->length)};
 }
 
 // The image to be edited. The caller's arguments keep it alive.
@@ -62,8 +45,7 @@ struct Source {
     PyObject* memory;
     int height, width, channels;
     py::parse(description, "Oiii", &memory, &height, &width, &channels);
-    const std::string_view bytes =
-        PyBytes_Check(memory) ? py::view_of(memory) : view_of_arrow(memory);
+    const std::string_view bytes = bytes_of(memory);
     const int64_t step = channels == 1 ? 1 : 4;
     require(bytes.size() % step == 0 &&
                 static_cast<int64_t>(bytes.size()) / step == int64_t{height} * width,

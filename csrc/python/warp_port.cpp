@@ -2,34 +2,14 @@
 // Python.h comes first.
 #include "image/canvas.h"
 #include "image/warp.h"
+#include "python/pillow_memory.h"
 
 namespace shmloader {
 namespace {
 
-// Smaller images are done before another thread could take the GIL.
-constexpr int64_t kPixelsWorthTheGil = 64 * 64;
-
 const image::WarpKernels& kernels() {
   static const image::WarpKernels* const fastest = image::available_warp_kernels().front();
   return *fastest;
-}
-
-// Of the Arrow C data interface, by which Pillow lends its memory.
-struct ArrowArray {
-  int64_t length, null_count, offset, buffer_count, child_count;
-  const char** buffers;
-  ArrowArray** children;
-};
-
-std::string_view bytes_of(PyObject* memory) {
-  if (PyBytes_Check(memory)) return py::view_of(memory);
-  const auto* array = static_cast<ArrowArray*>(PyCapsule_GetPointer(memory, "arrow_array"));
-  if (array == nullptr) throw py::Error{};
-  if (array->child_count == 1) array = array->children[0];
-  if (array->buffer_count != 2 || array->offset != 0) {
-    throw std::invalid_argument("an Arrow array must be flat");
-  }
-  return {array->buffers[1], static_cast<size_t>(array->length)};
 }
 
 // The caller's arguments keep the memory alive.

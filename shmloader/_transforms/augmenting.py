@@ -9,7 +9,6 @@ from typing import Any
 from PIL import Image
 from torchvision.transforms import InterpolationMode
 
-from . import assisted
 from .draft import Unfused
 from .rules import Assist, Rule
 
@@ -26,9 +25,8 @@ class Policy(Assist):
             raise Unfused("it has replaced methods")
         _require_common_fill(step)
 
-    def call(self, step: Any, read: Any, image: Any) -> Any:
+    def require_unchanged(self, step: Any) -> None:
         _require_common_fill(step)  # A plan does not watch the keys of a dict.
-        return assisted.call(step, image)
 
 
 class Warp(Policy):
@@ -50,9 +48,8 @@ class TimmRandAugment(Assist):
         if not any(map(_has_kernel, self._own_ops(step))):
             raise Unfused(f"{_NO_GAIN}, and no sharpness")
 
-    def call(self, step: Any, read: Any, image: Any) -> Any:
+    def require_unchanged(self, step: Any) -> None:
         self._own_ops(step)  # A plan does not watch the ops' attributes.
-        return assisted.call(step, image)
 
     def ops(self, step: Any) -> Sequence[Any]:
         return _listed(step.ops)

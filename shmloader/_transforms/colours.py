@@ -79,7 +79,7 @@ def _adjust_tensor_contrast(draft: Draft, factor: float) -> None:
     else:
         from torchvision.transforms.v2.functional import adjust_contrast
 
-        draft.restart_from(adjust_contrast(draft.finish(), factor))
+        draft.restart_from(adjust_contrast(draft.image(), factor))
 
 
 class ColorJitter(Edit):

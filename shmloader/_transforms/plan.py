@@ -242,4 +242,4 @@ def _drop_runs_without_gain(steps: list[Node]) -> None:
         run = list(group)
         if not has_reason and not any(node.rule and node.rule.gains for node in run):
             for node in run:
-                node.reason = "no faster unless next to a resize, ColorJitter or ToTensor"
+                node.reason = "no faster unless next to a step that gains"

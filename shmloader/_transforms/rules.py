@@ -68,6 +68,5 @@ class Assist(Rule):
 
     gains = True
 
-    def call(self, step: Any, read: Any, image: Any) -> Any:
-        """`step(image)` for a plain RGB or L image. Raises `Unfused` before any draw."""
-        raise NotImplementedError
+    def require_unchanged(self, step: Any) -> None:
+        """Before each call, for what a plan does not watch. It may raise `Unfused`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from . import pillow, probes, rules, samples, tables
+from . import assisted, pillow, probes, rules, samples, tables
 from .checks import Check
 from .draft import Draft, Unfused, draft_of, draft_of_sample
 from .own_draws import OwnDraws
@@ -118,9 +118,20 @@ class Assisted(Fused):
         self._node, self._rule = node, rule
 
     def take(self, draft: Draft) -> Any:
-        if not draft.is_pil or draft.sample:
+        if not draft.is_pil:
             raise Unfused(_NO_KERNEL)
-        return self._rule.call(self._node.step, self._node.settings, draft.finish())
+        self._rule.require_unchanged(self._node.step)
+        if (sample := draft.sample) is None:
+            return assisted.call(self._node.step, draft.image())
+
+        def on_sample(image: Any) -> Any:
+            nonlocal sample
+            sample = sample and sample.after(self.as_they_are, image)
+            assert sample is not None  # These steps keep a sample's shape.
+            return sample.image
+
+        image = assisted.call(on_sample, draft.image())
+        return sample.around(image)
 
 
 class Move(Fused):
