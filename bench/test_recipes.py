@@ -30,6 +30,7 @@ from bench.report import Report
 CORES = min(8, len(os.sched_getaffinity(0)))
 LEAST_SAMPLES = 48  # In a window, because the cost of a sample depends on its random draws.
 STEP_S = 0.04
+WARM_UP_S = 0.8
 
 MakeLoader = Callable[[], Any]
 
@@ -53,7 +54,7 @@ def of_recipe(recipe: Recipe, cls: Any, dataset: Any, workers: int, **options: A
 
 
 def microseconds(make: MakeLoader) -> float:
-    """For each sample, once every worker has given two batches."""
+    """For each sample, once the workers have run for a while. The whole job counts their start."""
     torch.seed()  # Or every round, being a fork, would repeat the same draws.
     loader = make()
     batches = iter(loader)
@@ -62,8 +63,9 @@ def microseconds(make: MakeLoader) -> float:
         taken = itertools.islice(batches, max(1, loader.num_workers))
         return len([measure.touch(batch) for batch in taken]) * loader.batch_size
 
-    for _ in range(2):
-        take_one_from_each_worker()
+    warm_at = time.perf_counter() + WARM_UP_S
+    while take_one_from_each_worker() and loader.num_workers and time.perf_counter() < warm_at:
+        pass
     began, seconds, count = time.perf_counter(), 0.0, 0
     while seconds < measure.LEAST_WINDOW_S or count < LEAST_SAMPLES:
         count += take_one_from_each_worker()
@@ -177,9 +179,9 @@ def test_never_slower_in_a_short_epoch(compare: Compare) -> None:
     assert checksum(ours) == checksum(stock)
 
     def ms(make: MakeLoader) -> float:
-        began, epochs = time.perf_counter(), 0
+        began, epochs, loader = time.perf_counter(), 0, make()
         while (seconds := time.perf_counter() - began) < measure.LEAST_WINDOW_S:
-            assert sum(1 for _ in make()) == 4
+            assert sum(1 for _ in loader) == 4
             epochs += 1
         return seconds * 1000 / epochs
 

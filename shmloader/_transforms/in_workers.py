@@ -29,14 +29,28 @@ _CLASSES = {
     ),
 }
 # A transform that is built for a sample is gone before it has had so many calls.
-_FIRST_CALLS = 4
-# The comparisons cost each new worker about 20 ms, which a short epoch would not earn back. So
-# fusing waits until the steps have taken a long time, or a shorter one over many samples.
-_LONG_S, _SHORTER_S, _MANY_CALLS = 0.15, 0.02, 80
+_FIRST_CALLS = 3
+# Fusing a transform that has changed has a cost, so it must first take this long as it is.
+_SETTLED_S = 0.02
 # Where nothing is fused, only one call in so many is timed.
 _TIMED_EVERY = 16
 _MOST_MET, _MOST_FOLLOWED = 1024, 256
 
+
+class _Work:
+    """That of all this worker's transforms."""
+
+    calls, seconds = 0, 0.0
+
+    def is_worth_timing(self) -> bool:
+        return self.seconds >= 0.01 or self.calls > 20
+
+    def is_worth_fusing(self) -> bool:
+        """The comparisons cost a new worker some 20 ms, which a short epoch would not earn back."""
+        return self.seconds >= (0.02 if self.calls > 80 else 0.1)
+
+
+_work = _Work()
 _originals: dict[type, Callable[..., Any]] = {}
 _wrappers: list[Callable[..., Any]] = []
 _wrapped_modules: set[str] = set()
@@ -89,17 +103,18 @@ def _wrap(cls: Any) -> None:
 def call(transform: Any, inputs: tuple[Any, ...], is_stored: bool = False) -> Any:
     """With `is_stored`, the one input is a `StoredImage`."""
     followed = _followed.get(id(transform)) or _meet(transform)
-    if followed and (program := followed.program_for(len(inputs) > 1)):
-        began = perf_counter()
-        if is_stored:
-            result = program.run_on_stored(inputs[0])
-        else:
-            result = program.run(inputs if len(inputs) > 1 else inputs[0])
+    program = followed and followed.program_for(len(inputs) > 1)
+    began = perf_counter()
+    if program and is_stored:
+        result = program.run_on_stored(inputs[0])
+    elif program:
+        result = program.run(inputs if len(inputs) > 1 else inputs[0])
+    else:
+        inputs = (inputs[0].as_image(),) if is_stored else inputs
+        result = _originals[type(transform)](transform, *inputs)
+    if followed:
         followed.note(program, perf_counter() - began)
-        return result
-    if is_stored:
-        inputs = (inputs[0].as_image(),)
-    return _originals[type(transform)](transform, *inputs)
+    return result
 
 
 def _meet(transform: Any) -> _Followed | None:
@@ -127,13 +142,12 @@ class _Followed:
         key = id(transform)
         self._transform = weakref.ref(transform, lambda _: _followed.pop(key, None))
         self._programs: dict[bool, Program] = {}
-        self._spent_s, self._calls = 0.0, 0  # Since it last changed.
+        self._spent_s = 0.0  # Since it last changed.
         self._untimed = 0  # So many calls are left to the original.
         self._idle = 0  # Calls in a row in which no step was fused.
 
     def program_for(self, spreads: bool) -> Program | None:
-        self._calls += 1
-        if self._untimed > 0:
+        if self._untimed > 0 or not _work.is_worth_timing():
             self._untimed -= 1
             return None
         if torch_private.modes_can_change_operators() or torch_private.all_modules_are_hooked():
@@ -141,8 +155,8 @@ class _Followed:
         transform, program = self._transform(), self._programs.get(spreads)
         if program and not program.plan.is_current_for(transform):
             program, self._programs = None, {}
-            self._spent_s, self._calls, self._idle = 0.0, 0, _TIMED_EVERY
-        fuses = self._spent_s >= (_SHORTER_S if self._calls > _MANY_CALLS else _LONG_S)
+            self._spent_s, self._idle = 0.0, _TIMED_EVERY
+        fuses = self._spent_s >= _SETTLED_S and _work.is_worth_fusing()
         if not program or program.plan.fuses != fuses:
             from .program import unasked_program
 
@@ -155,7 +169,9 @@ class _Followed:
             return None
         return program
 
-    def note(self, program: Program, seconds: float) -> None:
-        self._idle = 0 if program.has_fused else self._idle + 1
-        self._untimed = _TIMED_EVERY - 1 if self._idle >= _TIMED_EVERY else 0
-        self._spent_s += seconds * (1 + self._untimed)
+    def note(self, program: Program | None, seconds: float) -> None:
+        self._spent_s += seconds
+        _work.calls, _work.seconds = _work.calls + 1, _work.seconds + seconds
+        if program:
+            self._idle = 0 if program.has_fused else self._idle + 1
+            self._untimed = _TIMED_EVERY - 1 if self._idle >= _TIMED_EVERY else 0

@@ -59,6 +59,11 @@ class Sample:
         self._whole = None
         return drawn
 
+    def has_only_labels(self) -> bool:
+        """Such as numbers and names, which every step passes on."""
+        others = (leaf for at, leaf in enumerate(self._leaves) if at != self._at)
+        return all(type(leaf) in (int, float, str) for leaf in others)
+
     def after(self, steps: Callable[[Any], Any], image: Any) -> Sample | None:
         """What steps make of it with this image. None if they move the image or add another."""
         done = Sample.of(steps(self._with(image)))

@@ -161,6 +161,8 @@ class Conversions(Fused):
             raise Unfused(_NO_KERNEL)
         if not draft.sample:
             return draft.look_up(table)
+        if draft.sample.has_only_labels():
+            return draft.sample.around(draft.look_up(table))
         if self._writes_in_place:
             raise Unfused("it may write to another part of the sample")
         return self._rest_after_steps(draft, table).around(draft.look_up(table))
