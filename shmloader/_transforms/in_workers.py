@@ -103,7 +103,7 @@ def _wrap(cls: Any) -> None:
 def call(transform: Any, inputs: tuple[Any, ...], is_stored: bool = False) -> Any:
     """With `is_stored`, the one input is a `StoredImage`."""
     followed = _followed.get(id(transform)) or _meet(transform)
-    program = followed and followed.program_for(len(inputs) > 1)
+    program = followed.program_for(len(inputs) > 1) if followed else None
     began = perf_counter()
     if program and is_stored:
         result = program.run_on_stored(inputs[0])
