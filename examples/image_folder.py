@@ -1,4 +1,4 @@
-"""Loads a folder of JPEG files with stock, then with `fuse`, then with `fuse` and the cache.
+"""Loads a folder of JPEG files with stock, then with shmloader, then with its cache too.
 
 Give it a folder with a subfolder for each class. Without one, it writes some JPEG files itself.
 It needs torchvision.
@@ -52,13 +52,12 @@ def compare(folder: Path) -> None:
             transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
         ]
     )
-    fused = datasets.ImageFolder(folder, shmloader.fuse(transform))
-    cached = shmloader.CachedDataset(fused, max_bytes=2 << 30)
-    print(fused.transform)
+    photos = datasets.ImageFolder(folder, transform)
+    cached = shmloader.CachedDataset(photos, max_bytes=2 << 30)
 
-    rate, stocks = measure(torch.utils.data.DataLoader, datasets.ImageFolder(folder, transform))
+    rate, stocks = measure(torch.utils.data.DataLoader, photos)
     print(f"stock: {rate:.0f} images a second")
-    for name, dataset in (("fused", fused), ("fused and cached", cached)):
+    for name, dataset in (("shmloader", photos), ("with the cache", cached)):
         rate, checksum = measure(shmloader.DataLoader, dataset)
         verdict = "same batches" if checksum == stocks else "OTHER BATCHES"
         print(f"{name}: {rate:.0f} images a second, {verdict}")
