@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -15,6 +16,12 @@ from shmloader._base import fields, torch_private
 from shmloader._transport import BATCH, Answer
 
 from .stages import Pin, fail
+
+# MPS shares its memory with the CPU, and cannot pin. A TPU has no `record_stream`.
+_WITHOUT_SIDE_STREAMS = "mps", "tpu"
+# A freed batch keeps its device memory until the step that read it has run. So the loop may be
+# only this many steps ahead of the device.
+_MOST_STEPS_AHEAD = 4
 
 
 def require_device(given: Any) -> torch.device:
@@ -45,23 +52,31 @@ class ToDevice:
     """Runs on the loop's thread. Making one starts the accelerator."""
 
     def __init__(self, device: torch.device, from_workers: bool) -> None:
-        # MPS shares its memory with the CPU, and can neither pin nor run a second stream.
-        self.has_streams = device.type == _accelerator_type() and device.type != "mps"
+        kind = device.type
+        self.has_streams = kind == _accelerator_type() and kind not in _WITHOUT_SIDE_STREAMS
         if self.has_streams and device.index is None:
             device = torch.device(device.type, torch.accelerator.current_device_index())
         self._device, self._from_workers = device, from_workers
+        self._steps: deque[_Event] = deque()  # Where the loop's stream was at the latest batches.
 
     def pinning(self) -> Pin | None:
         return Pin(_pin, self._device.index) if self.has_streams else None
 
     def deliver(self, answer: Answer, upcoming: Callable[[], Iterable[Answer]]) -> None:
         """Makes the batch ready on the current stream, and starts to copy the upcoming ones."""
+        if not self.has_streams:
+            self._start(answer)
+            return
+        with _current(self._device):
+            if len(self._steps) == _MOST_STEPS_AHEAD:
+                self._steps.popleft().event.synchronize()
+            self._steps.append(_Event(torch.accelerator.current_stream(self._device)))
         self._start(answer)
-        if self.has_streams:
-            for later in upcoming():
-                self._start(later)
+        for later in upcoming():
+            self._start(later)
         if answer.transfer is not None:
-            answer.transfer.hand_over()
+            with _current(self._device):
+                answer.transfer.hand_over()
 
     def _start(self, answer: Answer) -> None:
         if answer.kind != BATCH or answer.transfer is not None:
@@ -118,7 +133,9 @@ def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Always a copy, because torch guards only memory that it pinned, and only against reuse."""
     if type(tensor) is torch.Tensor:
         return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
+    own = tensor.clone() if tensor.is_pinned() else tensor
+    pinned = own.pin_memory()
+    return pinned if type(pinned) is type(own) else own  # Some classes do not survive pinning.
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -144,6 +161,26 @@ def _on(stream: torch.Stream) -> Iterator[None]:
         torch.accelerator.set_stream(before)
 
 
+class _Event:
+    """A stream's place. Its event is used again, and never destroyed.
+
+    That could happen on any thread, and would make a context on the thread's current GPU.
+    """
+
+    _spare: ClassVar[defaultdict[torch.device, list[torch.Event]]] = defaultdict(list)
+
+    def __init__(self, stream: torch.Stream) -> None:
+        self._home = self._spare[stream.device]
+        try:
+            self.event = self._home.pop()
+        except IndexError:
+            self.event = torch.Event(stream.device)
+        self.event.record(stream)
+
+    def __del__(self) -> None:
+        self._home.append(self.event)
+
+
 class _Transfer(TorchFunctionMode):
     """One batch's copies. In this mode, each plain `tensor.to(device)` runs on the side stream.
 
@@ -155,7 +192,7 @@ class _Transfer(TorchFunctionMode):
         super().__init__()
         self._device, self._is_ours = device, is_ours
         self._copies: dict[int, torch.Tensor] = {}
-        self._done: torch.Event | None = None
+        self._done: _Event | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -181,7 +218,7 @@ class _Transfer(TorchFunctionMode):
         source = tensor if self._is_ours and tensor.is_pinned() else _pinned_copy(tensor)
         with _on(side := _side_stream(self._device)):
             result = source.to(self._device, non_blocking=True)
-            self._done = side.record_event()
+            self._done = _Event(side)
         self._copies[id(result)] = result
         return result
 
@@ -189,6 +226,6 @@ class _Transfer(TorchFunctionMode):
         """Makes the copies safe on the current stream: to read, and then to free."""
         if self._done is not None:
             stream = torch.accelerator.current_stream(self._device)
-            stream.wait_event(self._done)
+            stream.wait_event(self._done.event)
             for tensor in self._copies.values():
                 tensor.record_stream(stream)

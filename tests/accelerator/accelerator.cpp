@@ -51,6 +51,8 @@ int slow_span(int index, Span* span) {
   return 1;
 }
 
+int64_t slow_switches_for_events() { return switches_for_events; }
+
 int64_t slow_copies() { return copies; }
 
 int64_t slow_async_copies() { return async_copies; }

@@ -3,6 +3,7 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <atomic>
 #include <utility>
 
 #include "streams.h"
@@ -11,6 +12,12 @@ namespace slow {
 
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local c10::StreamId current_streams[kDevices] = {0, 1};
+
+// CUDA switches to an event's device and back, which makes a context on the current device.
+inline std::atomic<int64_t> switches_for_events{0};
+inline void note_event_of(c10::DeviceIndex device) {
+  if (device != current_device) ++switches_for_events;
+}
 
 inline c10::DeviceIndex index_of(c10::Device device) {
   TORCH_CHECK(device.index() < kDevices, "There is no device ", device);
@@ -62,15 +69,18 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   static Mark mark_of(void* event) { return event ? *static_cast<Mark*>(event) : Mark{}; }
   void record(void** event, const Stream& stream, Index device, c10::EventFlag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "The event is another device's");
+    note_event_of(stream.device_index());
     if (!*event) *event = new Mark;
     *static_cast<Mark*>(*event) = tail(stream);
   }
   void block(void* event, const Stream& stream) const override {
+    note_event_of(stream.device_index());
     enqueue(stream, {.after = mark_of(event)});
   }
   bool queryEvent(void* event) const override { return query(mark_of(event)); }
   void synchronizeEvent(void* event) const override { wait(mark_of(event)); }
-  void destroyEvent(void* event, Index) const noexcept override {
+  void destroyEvent(void* event, Index device) const noexcept override {
+    note_event_of(device);
     delete static_cast<Mark*>(event);
   }
 };

@@ -6,6 +6,7 @@ OLD is a piece of devices.py, and NEW replaces it. It prints the name of each sc
 import itertools
 import multiprocessing
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -65,10 +66,10 @@ def a_step_waits_for_its_copy():
 def a_batch_is_not_reused_while_a_step_may_read_it():
     for workers in (0, 2):
         slow.hold(stream := torch.accelerator.current_stream())
-        reads = [slow.read(batch) for batch in loader(12, workers)]
+        reads = [slow.read(batch) for batch in loader(4, workers)]
         devices._side_stream(stream.device).synchronize()
         slow.release(stream)
-        require_filled(reads, 12)
+        require_filled(reads, 4)
 
 
 @scenario
@@ -132,6 +133,46 @@ def the_loop_may_run_on_any_stream_and_in_any_mode():
             reads.append(slow.read(batch := next(batches)))
         assert not batch.is_inference()
     require_filled(reads, 8)
+
+
+@scenario
+def the_loop_gets_only_four_steps_ahead_of_the_device():
+    taken, stream = [], torch.accelerator.current_stream()
+    slow.hold(stream)
+    loop = threading.Thread(target=lambda: [taken.append(slow.read(b)) for b in loader(12, 0)])
+    loop.start()
+    has_begun = eventually(lambda: len(taken) >= 4)
+    loop.join(0.3)
+    ahead = len(taken)
+    slow.release(stream)
+    loop.join(60)
+    assert (has_begun, ahead) == (True, 4)
+    require_filled(taken, 12)
+
+
+@scenario
+def a_class_that_pinning_would_drop_is_kept():
+    class Boxes(torch.Tensor):
+        """As those of torchvision 0.21."""
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return result.as_subclass(torch.Tensor) if func is torch.Tensor.pin_memory else result
+
+    (batch,) = loader(1, 0, collate_fn=lambda rows: Boxes(torch.stack(rows)))
+    assert type(batch) is Boxes
+    assert is_filled(batch.cpu().as_subclass(torch.Tensor), 0)
+
+
+@scenario
+def no_event_switches_to_the_current_device_from_another():
+    before = slow.switches_for_events()
+    for workers in (0, 1):
+        with DataLoader(Computed(40, filled), 2, num_workers=workers, device="slow:1") as source:
+            assert len(list(itertools.islice(source, 9))) == 9
+    del source
+    assert slow.switches_for_events() == before
 
 
 @scenario

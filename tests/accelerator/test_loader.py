@@ -22,7 +22,7 @@ def test_every_scenario():
 @pytest.mark.parametrize(
     ("old", "new", "scenario"),
     [
-        ("stream.wait_event(self._done)", "pass", "a_step_waits_for_its_copy"),
+        ("stream.wait_event(self._done.event)", "pass", "a_step_waits_for_its_copy"),
         ("tensor.record_stream(stream)", "pass", "a_batch_is_not_reused_while_a_step_may_read_it"),
         ("self.hand_over()", "pass", "an_objects_own_to_may_compute_with_what_it_copied"),
         ("self._is_ours and tensor", "tensor", "the_datasets_pinned_buffer_may_be_written_again"),

@@ -135,3 +135,8 @@ def async_copies():
 def live_bytes():
     """The memory of the tensors that are alive on both devices."""
     return _library().slow_live_bytes()
+
+
+def switches_for_events():
+    """How often an event was used or destroyed while another device was current."""
+    return _library().slow_switches_for_events()
