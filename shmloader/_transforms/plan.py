@@ -168,7 +168,9 @@ class Plan:
             return self._open(node) if rule is None else [self._read(node, rule)]
         except Unfused as reason:
             node.reason = str(reason)
-            return [node]
+        except AttributeError:  # It is of another version, or was pickled by one.
+            node.reason = "it lacks an attribute that we read"
+        return [node]
 
     def _open(self, node: Node) -> list[Node]:
         container, kind = node.step, type(node.step)

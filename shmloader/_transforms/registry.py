@@ -23,7 +23,7 @@ _made: dict[type, Rule] = {}
 def rule_for(step_class: type) -> Rule | None:
     if step_class in _made:
         return _made[step_class]
-    name, module = step_class.__name__, step_class.__module__
+    name, module = step_class.__name__, _module_of(step_class)
     if _package_of(step_class):
         rules = _TORCHVISION
     elif module in _BY_MODULE and getattr(sys.modules.get(module), name, None) is step_class:
@@ -55,9 +55,14 @@ def has_own_methods(step_class: type) -> bool:
     return True
 
 
+def _module_of(step_class: type) -> str:
+    """A class may have None there, or a descriptor for its instances."""
+    return module if isinstance(module := getattr(step_class, "__module__", ""), str) else ""
+
+
 def _package_of(step_class: type) -> Any:
     """`transforms` or `transforms.v2`, if it has this very class."""
-    if step_class.__module__.startswith("torchvision."):
+    if _module_of(step_class).startswith("torchvision."):
         for package in (transforms, vars(transforms).get("v2")):
             if getattr(package, step_class.__name__, None) is step_class:
                 return package

@@ -213,3 +213,15 @@ print(has_it, "torchvision" in sys.modules, fused)
 def test_torchvision_is_never_imported_and_may_come_late(when, patch, printed, monkeypatch):
     monkeypatch.setenv("SHMLOADER_PATCH", patch)
     assert run([sys.executable, "-c", PROGRAM, when]).stdout.strip() == printed
+
+
+def test_a_step_that_lacks_an_attribute_runs_as_it_is():
+    crop = timm.data.transforms.CenterCropOrPad(24)
+    recipe = training(transforms, transforms.RandomApply([crop], p=0))
+    del crop.padding_mode  # As in older versions of timm.
+    assert "RandomResizedCrop" in fused_steps(Photos(recipe))
+
+
+def test_a_step_whose_class_names_no_module():
+    nameless = type("Nameless", (Counting,), {"__module__": None})
+    assert "RandomResizedCrop" in fused_steps(Photos(training(transforms, nameless())))
