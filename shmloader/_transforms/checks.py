@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 import threading
 from collections.abc import Callable, Hashable
@@ -21,7 +22,8 @@ ON_TRIAL = "it is being compared"
 
 
 class Check:
-    def __init__(self) -> None:
+    def __init__(self, draws_in_torch: bool, draws_in_python: bool) -> None:
+        self._may_draw = draws_in_torch, draws_in_python, False
         self._trust: dict[Hashable, int] = {}
         self._doubts = 0
 
@@ -40,6 +42,10 @@ class Check:
         result = theirs()
         after = _states()
         is_alone = threading.current_thread() is threading.main_thread()
+        drew = map(operator.ne, before, after)
+        if is_alone and any(map(operator.gt, drew, self._may_draw)):
+            self._doubts = _MOST_DOUBTS  # Something is patched, and would draw for our tables too.
+            return result, ON_TRIAL
         try:
             fused, states = self._with_draws_from(before, ours)
             weight = _FOR_A_CHANGE if type(fused) is not Draft or fused.is_edited else 1

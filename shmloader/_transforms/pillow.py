@@ -21,6 +21,12 @@ _LENDS_MEMORY = int(PIL.__version__.partition(".")[0]) >= 13
 PassOrder = Callable[[int, int, int, int], bool]
 
 
+def is_patched() -> bool:
+    """Whether a program has replaced a method that we call on examples."""
+    methods = (getattr(Image.Image, name) for name in ("resize", "transform", "filter", "point"))
+    return any(getattr(method, "__globals__", None) is not vars(Image) for method in methods)
+
+
 def is_plain(image: Image.Image) -> bool:
     if type(image) is not Image.Image and not _is_steady_file(image):
         return False

@@ -14,7 +14,7 @@ import torch
 
 from shmloader._base import torch_private
 
-from . import conversions, probes, registry, rules, settings
+from . import conversions, pillow, probes, registry, rules, settings
 from .draft import Unfused
 
 _CONVERTED = "its input is no longer an 8-bit image"
@@ -196,6 +196,8 @@ class Plan:
         return [node]
 
     def _read(self, node: Node, rule: rules.Rule) -> Node:
+        if self.is_unasked and not isinstance(rule, rules.Conversion) and pillow.is_patched():
+            raise Unfused("Pillow has replaced methods")  # They may draw, or count their calls.
         node.settings = rule.read(node.step)
         if isinstance(rule, rules.Edit):
             node.takes_tensors = rule.takes_tensors(node.step)

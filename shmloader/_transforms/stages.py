@@ -26,7 +26,9 @@ class Fused:
     def __init__(self, nodes: list[Node], plan: Plan) -> None:
         self.nodes, self._spreads = nodes, plan.spreads
         self._takes_samples = all(node.rule and node.rule.is_v2 for node in nodes)
-        self._check = Check() if plan.is_unasked and self.compares else None
+        rule = nodes[0].rule
+        draws = (True, rule.draws_in_python) if isinstance(rule, rules.Edit) else (False, False)
+        self._check = Check(*draws) if plan.is_unasked and self.compares else None
 
     def take(self, draft: Draft) -> Any:
         raise NotImplementedError

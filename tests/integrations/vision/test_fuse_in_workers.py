@@ -225,3 +225,32 @@ def test_a_step_that_lacks_an_attribute_runs_as_it_is():
 def test_a_step_whose_class_names_no_module():
     nameless = type("Nameless", (Counting,), {"__module__": None})
     assert "RandomResizedCrop" in fused_steps(Photos(training(transforms, nameless())))
+
+
+def patch_filter_to_be_drawn(_):
+    resize = Image.Image.resize
+    Image.Image.resize = lambda image, size, *rest: resize(image, size, random.choice([2, 3]))
+
+
+def patch_warp_to_draw(_):
+    warp = Image.Image.transform
+
+    def drawing(*arguments, **named):
+        random.random()
+        return warp(*arguments, **named)
+
+    Image.Image.transform = drawing
+
+
+def patch_conversion_to_add_noise(_):
+    normalize = transforms.functional.normalize
+    transforms.functional.normalize = lambda *given: normalize(*given) + np.random.rand()
+
+
+@pytest.mark.parametrize(
+    "patch", [patch_filter_to_be_drawn, patch_warp_to_draw, patch_conversion_to_add_noise]
+)
+def test_a_patch_that_draws_is_not_run_on_examples(patch):
+    recipe = timm.data.create_transform(32, is_training=True, color_jitter=None)
+    recipe.transforms[:0] = slow, transforms.RandomRotation(9, Image.Resampling.BILINEAR)
+    fused_steps(Photos(recipe), worker_init_fn=patch)
