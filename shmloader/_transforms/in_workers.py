@@ -35,6 +35,8 @@ _SETTLED_S = 0.02
 # Where nothing is fused, only one call in so many is timed.
 _TIMED_EVERY = 16
 _MOST_MET, _MOST_FOLLOWED = 1024, 256
+# A transform that has had no call for so long makes way for a new one.
+_OUT_OF_USE_S = 1.0
 
 
 class _Work:
@@ -113,7 +115,7 @@ def call(transform: Any, inputs: tuple[Any, ...], is_stored: bool = False) -> An
         inputs = (inputs[0].as_image(),) if is_stored else inputs
         result = _originals[type(transform)](transform, *inputs)
     if followed:
-        followed.note(program, perf_counter() - began)
+        followed.note(program, began)
     return result
 
 
@@ -127,6 +129,7 @@ def _meet(transform: Any) -> _Followed | None:
     elif calls < _FIRST_CALLS:
         _met[key] = known, calls + 1
     else:
+        _forget_those_out_of_use()
         if len(_followed) >= _MOST_FOLLOWED:
             _followed.clear()
             _met.clear()
@@ -135,13 +138,22 @@ def _meet(transform: Any) -> _Followed | None:
     return None
 
 
+def _forget_those_out_of_use() -> None:
+    """A step may refer to its transform's owner, such as a clip with all its frames."""
+    long_ago = perf_counter() - _OUT_OF_USE_S
+    for key, followed in _followed.copy().items():
+        if followed.used_at < long_ago:
+            _followed.pop(key, None)
+
+
 class _Followed:
-    """A transform that is in steady use. It is not kept alive."""
+    """A transform that is in steady use. Only its steps are kept alive."""
 
     def __init__(self, transform: Any) -> None:
         key = id(transform)
         self._transform = weakref.ref(transform, lambda _: _followed.pop(key, None))
         self._programs: dict[bool, Program] = {}
+        self.used_at = perf_counter()
         self._spent_s = 0.0  # Since it last changed.
         self._untimed = 0  # So many calls are left to the original.
         self._idle = 0  # Calls in a row in which no step was fused.
@@ -169,7 +181,9 @@ class _Followed:
             return None
         return program
 
-    def note(self, program: Program | None, seconds: float) -> None:
+    def note(self, program: Program | None, began: float) -> None:
+        self.used_at = perf_counter()
+        seconds = self.used_at - began
         self._spent_s += seconds
         _work.calls, _work.seconds = _work.calls + 1, _work.seconds + seconds
         if program:

@@ -1,9 +1,11 @@
 """Workers fuse a Compose unasked."""
 
+import gc
 import itertools
 import random
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from torchvision import datasets, models, transforms, tv_tensors
 from torchvision.transforms import v2
 
 import shmloader
+from shmloader._transforms import in_workers
 from support.compare import assert_same
 from support.images import noise
 from support.processes import run
@@ -254,3 +257,32 @@ def test_a_patch_that_draws_is_not_run_on_examples(patch):
     recipe = timm.data.create_transform(32, is_training=True, color_jitter=None)
     recipe.transforms[:0] = slow, transforms.RandomRotation(9, Image.Resampling.BILINEAR)
     fused_steps(Photos(recipe), worker_init_fn=patch)
+
+
+CLIPS = weakref.WeakSet()
+
+
+class Clip:
+    """Its Compose refers to it, and is called for each frame."""
+
+    def __init__(self):
+        CLIPS.add(self)
+        self.steps = transforms.Compose([self.frame])
+
+    def frame(self, image):
+        time.sleep(0.01)
+        return image
+
+
+def clips_alive_after_one_more(image):
+    clip = Clip()
+    for _ in range(6):
+        clip.steps(image)
+    gc.collect()
+    return len(CLIPS)
+
+
+def test_composes_that_are_out_of_use_are_let_go(monkeypatch):
+    monkeypatch.setattr(in_workers, "_OUT_OF_USE_S", 0.03)
+    found, _ = batches(shmloader.DataLoader, Photos(clips_alive_after_one_more, 16))
+    assert found[-1][0].max() <= 3
