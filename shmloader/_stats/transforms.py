@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from shmloader._transforms import Report
@@ -38,21 +37,23 @@ class TransformStats:
 
 class TransformTotals:
     def __init__(self) -> None:
-        self._totals: dict[tuple[tuple[str, ...], Hashable], Report] = {}
+        self._totals: dict[tuple[tuple[str, ...], object], Report] = {}
 
     def add(self, reports: list[Report]) -> None:
-        for names, sizes, samples, seconds, fused in reports:
-            if known := self._totals.get((names, sizes)):
+        for names, kind, samples, seconds, fused in reports:
+            if known := self._totals.get((names, kind)):
                 samples += known[2]
                 seconds = list(map(operator.add, seconds, known[3]))
                 fused = list(map(operator.add, fused, known[4]))
             elif len(self._totals) >= _MOST_KEPT:
                 continue
-            self._totals[names, sizes] = names, sizes, samples, seconds, fused
+            self._totals[names, kind] = names, kind, samples, seconds, fused
 
     def snapshot(self) -> tuple[TransformStats, ...]:
         found = []
-        for names, _, samples, seconds, fused in list(self._totals.values()):
+        for names, (sizes, fuses), samples, seconds, fused in list(self._totals.values()):
+            if not fuses and (names, (sizes, True)) in self._totals:
+                continue  # These are the samples before fusing began.
             rows = zip(names, seconds, fused, strict=True)
             steps = (StepStats(name, total / max(samples, 1), n > 0) for name, total, n in rows)
             found.append(TransformStats(samples, tuple(steps)))

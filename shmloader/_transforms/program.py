@@ -63,7 +63,7 @@ class Program:
     def run(self, value: Any) -> Any:
         """With several inputs, `value` is their tuple."""
         plan, todo, at, has_fused = self.plan, self._stages, 0, False
-        tally = timings.tally(plan.names, plan.sizes)
+        tally = timings.tally(plan.names, (plan.sizes, plan.fuses))
         tally.samples += 1
         row, began = 0, perf_counter()  # A draft's pixels are paid for by its last step.
         while at < len(todo):

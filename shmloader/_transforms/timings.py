@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
-# The steps' names and sizes; the samples timed; for each step its seconds and its fused calls.
-Report = tuple[tuple[str, ...], Hashable, int, list[float], list[int]]
+Kind = tuple[tuple[str, ...], bool]  # The steps' sizes, and whether fusing has begun.
+# The steps' names; their kind; the samples timed; for each step its seconds and its fused calls.
+Report = tuple[tuple[str, ...], Kind, int, list[float], list[int]]
 
 
 @dataclass(slots=True)
@@ -21,14 +21,14 @@ class Timings:
 
     def __init__(self) -> None:
         self.is_on = False
-        self._tallies: dict[tuple[tuple[str, ...], Hashable], Tally] = {}
+        self._tallies: dict[tuple[tuple[str, ...], Kind], Tally] = {}
 
-    def tally(self, names: tuple[str, ...], sizes: Hashable) -> Tally:
-        found = self._tallies.get((names, sizes))
+    def tally(self, names: tuple[str, ...], kind: Kind) -> Tally:
+        found = self._tallies.get((names, kind))
         if found is None:
             found = Tally([0.0] * len(names), [0] * len(names))
             if self.is_on:
-                self._tallies[names, sizes] = found
+                self._tallies[names, kind] = found
         return found
 
     def take(self) -> list[Report] | None:

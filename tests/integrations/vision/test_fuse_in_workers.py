@@ -286,3 +286,37 @@ def test_composes_that_are_out_of_use_are_let_go(monkeypatch):
     monkeypatch.setattr(in_workers, "_OUT_OF_USE_S", 0.03)
     found, _ = batches(shmloader.DataLoader, Photos(clips_alive_after_one_more, 16))
     assert found[-1][0].max() <= 3
+
+
+def test_torchs_own_loader_under_install():
+    wanted, _ = batches(STOCK, dataset := Photos(training()))
+    shmloader.install()
+    try:
+        ours, loader = batches(STOCK, dataset)
+        assert shmloader.stats(loader).transforms[0].steps[1].fused
+    finally:
+        shmloader.uninstall()
+    assert_same(ours, wanted)
+
+
+def test_a_resume_is_exact_although_its_new_worker_fuses_later():
+    def make():
+        return shmloader.StatefulDataLoader(Photos(training()), 8, num_workers=1, batch_seed=3)
+
+    rest = iter(loader := make())
+    list(itertools.islice(rest, 4))
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert_same(list(resumed), list(rest))
+    assert loader.stats().transforms[0].steps[1].fused
+
+
+def test_a_compose_that_is_dropped_frees_its_steps():
+    def load(_):
+        pipeline = training(transforms, step := Counting())
+        list(map(Photos(pipeline).__getitem__, range(30)))
+        alive = weakref.ref(step)
+        del pipeline, step
+        gc.collect()
+        return alive() is None
+
+    assert list(shmloader.DataLoader(range(1), num_workers=1, collate_fn=load)) == [True]
