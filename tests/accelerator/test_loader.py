@@ -26,6 +26,7 @@ def test_every_scenario():
         ("tensor.record_stream(stream)", "pass", "a_batch_is_not_reused_while_a_step_may_read_it"),
         ("self.hand_over()", "pass", "an_objects_own_to_may_compute_with_what_it_copied"),
         ("self._is_ours and tensor", "tensor", "the_datasets_pinned_buffer_may_be_written_again"),
+        ("AHEAD = 4", "AHEAD = 99", "the_loop_gets_only_four_steps_ahead_of_the_device"),
     ],
 )
 @pytest.mark.long
