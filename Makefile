@@ -11,7 +11,7 @@ CONDA_PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
 AARCH64 := aarch64-linux-gnu-g++
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 MACOS := build/platforms/bin/python -m ziglang c++ -target aarch64-macos
-BENCH := -m pytest -q bench --benchmark-quiet --timeout 3600
+BENCH := -m pytest -q --timeout 3600
 
 .PHONY: build demo test test-unpatched test-long test-packaging test-native test-platforms test-integrations test-vision \
 	test-oldest test-torch lint soak bench bench-peers bench-keras bench-trainer wheel
@@ -85,18 +85,22 @@ lint: .venv/.ready
 soak: build
 	PYTHONPATH=. $(BIN)/python tests/soak.py 1000000
 
+.PHONY: bench-all
 bench: build
-	$(BIN)/python $(BENCH) $(ARGS)
+	$(BIN)/python $(BENCH) --quick bench/test_throughput.py::test_with_workers \
+		bench/test_jobs.py::test_a_cnn_on_jpegs $(ARGS)
+
+bench-all: build
+	$(BIN)/python $(BENCH) bench $(ARGS)
 
 bench-peers: build build/peers/.ready
-	build/peers/bin/python $(BENCH) --peers $(ARGS)
+	build/peers/bin/python $(BENCH) bench --peers $(ARGS)
 
 bench-keras: build build/integrations/.ready
-	build/integrations/bin/python -m pytest -q bench/test_keras_job.py --benchmark-quiet $(ARGS)
+	build/integrations/bin/python $(BENCH) bench/test_keras_job.py $(ARGS)
 
 bench-trainer: build build/integrations/.ready
-	build/integrations/bin/python -m pytest -q bench/test_trainer_job.py --benchmark-quiet \
-		--timeout 900 $(ARGS)
+	build/integrations/bin/python $(BENCH) bench/test_trainer_job.py $(ARGS)
 
 wheel: .venv/.ready build/manylinux/.ready
 	rm -rf build/wheel dist/*.whl
@@ -184,5 +188,4 @@ build/aarch64/image-edits: $(wildcard tests/image/* csrc/image/*)
 
 bench-fuse: build build/vision/.ready
 	build/vision/bin/pip install -q --group vision-peers
-	build/vision/bin/python -m pytest -q bench/test_fuse.py bench/test_recipes.py \
-		--benchmark-quiet --timeout 3600 $(ARGS)
+	build/vision/bin/python $(BENCH) bench/test_fuse.py bench/test_recipes.py $(ARGS)

@@ -114,10 +114,12 @@ def at_each_count(name: str, cls: Any, counts: Iterable[int]) -> dict[str, Calla
     }
 
 
-def counts_to_sweep() -> list[int]:
-    """No workers, each power of two below the number of cores, and that number."""
+def counts_to_sweep(quick: bool) -> list[int]:
+    """The worker counts to try, besides none and `WORKERS`."""
     cores = len(os.sched_getaffinity(0))
-    return sorted({0, WORKERS, cores, *(2**power for power in range(cores.bit_length()))})
+    if quick:
+        return [min(cores, 8)]
+    return [cores, *(2**power for power in range(cores.bit_length()))]
 
 
 def prepare(workload: Workload, make: Callable[[Job], Any], count: int) -> Callable[[], Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import re
@@ -26,6 +27,7 @@ Prepare = Callable[[int], Callable[[], Iterable[Any]]]
 
 SKIPPED = 8
 LEAST_WINDOW_S = 0.5
+_MOST_BATCHES = 100_000  # More than any loader gives in a window.
 _LEAST_TOUCHED_BYTES = 64 * 1024
 _PAGE_BYTES = 4096
 _TIMEOUT_S = 120
@@ -40,7 +42,7 @@ class Timing:
     ms: float
     cpu_ms: float
     first_batch_ms: float
-    batches: int
+    window_s: float
 
 
 @dataclass
@@ -86,32 +88,42 @@ def checksum(batches: Iterable[Any]) -> int:
     return total
 
 
-def time_loader(make: Callable[[], Iterable[Any]]) -> Timing:
+def time_loader(
+    make: Callable[[], Iterable[Any]], window_s: float = math.inf, least_batches: int = 0
+) -> Timing:
+    """Times the loader to its end, or until it has filled the window and given enough batches."""
     created = time.perf_counter()
-    batches = iter(make())
+    batches = iter(loader := make())
     touch(next(batches))
     first_batch_s = time.perf_counter() - created
-    for batch in itertools.islice(batches, SKIPPED - 1):
+    # Workers finish their batches at about the same time, so each must give equally many.
+    workers = getattr(loader, "num_workers", 0) or 1
+    stride = workers * math.ceil(SKIPPED / workers)
+    for batch in itertools.islice(batches, stride - 1):
         touch(batch)
     began, began_cpu, count = time.perf_counter(), time.process_time(), 0
     for batch in batches:
         touch(batch)
         count += 1
         ended, ended_cpu = time.perf_counter(), time.process_time()  # Shutdown is not counted.
+        if ended - began >= window_s and count >= least_batches and count % stride == 0:
+            break
     return Timing(
         ms=(ended - began) * 1000 / count,
         cpu_ms=(ended_cpu - began_cpu) * 1000 / count,
         first_batch_ms=first_batch_s * 1000,
-        batches=count + SKIPPED,
+        window_s=ended - began,
     )
 
 
-def timing_of(prepare: Prepare, count: int) -> Timing:
-    return isolated(lambda: time_loader(prepare(count)))
+def timing_of(prepare: Prepare, least_batches: int) -> Timing:
+    timing = isolated(lambda: time_loader(prepare(_MOST_BATCHES), LEAST_WINDOW_S, least_batches))
+    assert timing.window_s >= LEAST_WINDOW_S, "the loader ended early"
+    return timing
 
 
-def checksum_and_peaks(prepare: Prepare, count: int) -> tuple[int, Peaks]:
-    peaks = Peaks()
+def checksum_and_peaks(prepare: Prepare, count: int, sampled: bool) -> tuple[int, Peaks | None]:
+    peaks = Peaks() if sampled else None
     return isolated(lambda: checksum(prepare(count)()), peaks), peaks
 
 

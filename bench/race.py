@@ -2,45 +2,26 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import math
-import operator
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from bench import measure
 from bench.baseline import Baseline
-from bench.report import Row
+from bench.compare import run_rounds
+from bench.report import Row, Rows
 from bench.workloads import Workload
 
-
-class Timer:
-    """Times one loader round after round, on enough batches to fill a window."""
-
-    def __init__(self, prepare: measure.Prepare, count: int, baseline: Baseline | None) -> None:
-        self._prepare, self._count = prepare, count
-        self._call = baseline.call if baseline else operator.methodcaller("__call__")
-        self.timings: list[measure.Timing] = []
-
-    def run(self) -> None:
-        while True:
-            timing = self._call(functools.partial(measure.timing_of, self._prepare, self._count))
-            assert timing.batches == self._count
-            window_s = timing.ms * (timing.batches - measure.SKIPPED) / 1000
-            if window_s >= measure.LEAST_WINDOW_S:
-                return self.timings.append(timing)
-            wanted_ms = 1.3 * measure.LEAST_WINDOW_S * 1000
-            self._count = measure.SKIPPED + math.ceil(wanted_ms / timing.ms)
-
-    def checksum_and_peaks(self, count: int) -> tuple[int, measure.Peaks]:
-        return self._call(functools.partial(measure.checksum_and_peaks, self._prepare, count))
+_QUICK_CHECKSUM_BATCHES = 16
 
 
+@dataclass(frozen=True)
 class Race:
-    def __init__(self, benchmark: Any, rounds: int, baseline: Baseline | None = None) -> None:
-        self._benchmark, self._rounds, self._baseline = benchmark, rounds, baseline
+    rounds: int
+    baseline: Baseline | None
+    quick: bool
 
     def __call__(
         self,
@@ -49,35 +30,34 @@ class Race:
         least_batches: dict[str, int] | None = None,
         before: dict[str, measure.Prepare] | None = None,
         floor: Callable[[], float] | None = None,
-    ) -> dict[str, Row]:
+    ) -> Rows:
         """`before` runs on the baseline, if there is one. `floor` gives milliseconds a batch."""
-        timers = {
-            name: Timer(make, (least_batches or {}).get(name, workload.batches), None)
-            for name, make in makers.items()
+        before = before if before and self.baseline else {}
+        makers, least_batches = makers | before, least_batches or {}
+
+        def run(function: Callable[..., Any], name: str, *arguments: Any) -> Any:
+            call = functools.partial(function, makers[name], *arguments)
+            return self.baseline.call(call) if name in before else call()
+
+        sides = {
+            name: functools.partial(run, measure.timing_of, name, least_batches.get(name, 0))
+            for name in makers
         }
-        if before and self._baseline:
-            timers |= {
-                n: Timer(make, workload.batches, self._baseline) for n, make in before.items()
-            }
-        floors: list[float] = []
-        turns = collections.deque(timers.values())
+        if floor:
+            sides["floor"] = functools.partial(measure.isolated, floor)
+        results = run_rounds(sides, self.rounds)
 
-        def one_round() -> None:
-            for timer in turns:
-                timer.run()
-            turns.rotate()  # A run is affected by the one before it, so none is always first.
-            if floor:
-                floors.append(measure.isolated(floor))
-
-        self._benchmark.pedantic(one_round, rounds=self._rounds)
         rows, checksums = {}, {}
-        for name, timer in timers.items():
-            checksums[name], peaks = timer.checksum_and_peaks(workload.batches)
-            columns = [(each.ms, each.cpu_ms, each.first_batch_ms) for each in timer.timings]
-            ms, cpu_ms, first_ms = zip(*columns, strict=True)
-            medians = map(statistics.median, (cpu_ms, first_ms))
-            rows[name] = Row(statistics.median(ms), min(ms), max(ms), *medians, peaks)
+        count = _QUICK_CHECKSUM_BATCHES if self.quick else workload.batches
+        for name in makers:
+            checksums[name], peaks = run(measure.checksum_and_peaks, name, count, not self.quick)
+            rows[name] = Row(
+                [timing.ms for timing in results[name]],
+                statistics.median(timing.cpu_ms for timing in results[name]),
+                statistics.median(timing.first_batch_ms for timing in results[name]),
+                peaks,
+            )
         assert len(set(checksums.values())) == 1, checksums
-        if floors:
-            rows["floor"] = Row(statistics.median(floors), min(floors), max(floors))
+        if floor:
+            rows["floor"] = Row(results["floor"])
         return rows

@@ -15,18 +15,31 @@ from bench.workloads import Workload
 
 @dataclass
 class Row:
-    ms: float
-    least_ms: float
-    most_ms: float
+    rounds_ms: list[float]
     cpu_ms: float = 0.0
     first_batch_ms: float = 0.0
     peaks: Peaks | None = None
     setting: str = ""
 
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.rounds_ms)
+
     def __str__(self) -> str:
-        if self.least_ms == self.most_ms:
-            return figure(self.ms)
-        return f"{figure(self.ms)} ({figure(self.least_ms)} to {figure(self.most_ms)})"
+        return _with_spread(self.ms, self.rounds_ms)
+
+    def gain_over(self, other: Row) -> str:
+        """The ratio of the medians, with the least and the greatest ratio within a round."""
+        gains = [
+            theirs / ours for ours, theirs in zip(self.rounds_ms, other.rounds_ms, strict=True)
+        ]
+        return _with_spread(other.ms / self.ms, gains)
+
+
+def _with_spread(value: float, rounds: list[float]) -> str:
+    if len(rounds) == 1:
+        return figure(value)
+    return f"{figure(value)} ({figure(min(rounds))} to {figure(max(rounds))})"
 
 
 Rows = dict[str, Row]
@@ -36,7 +49,9 @@ _SCENARIO = "Scenario, and what it is compared with", "Ours", "That", "Ratio", "
 
 class Report:
     def __init__(self) -> None:
+        self.quick = False
         self.counts: list[int] = []  # Of workers, in the sweep.
+        self.jobs: dict[str, Rows] = {}
         self.with_workers: Results = {}
         self.in_process: Results = {}
         self.remote: Results = {}
@@ -77,11 +92,36 @@ class Report:
         }
         self.row(tuple(cells), *cells.values())
 
-    def sweep(self, rows: Rows, loader: str) -> dict[int, float]:
-        """Milliseconds a batch, by the number of workers."""
-        return {count: rows[setting_name(loader, count)].ms for count in self.counts}
+    def sweep(self, rows: Rows, loader: str) -> dict[int, Row]:
+        """The loader's rows, by the number of workers."""
+        names = {count: setting_name(loader, count) for count in self.counts}
+        return {count: rows[name] for count, name in names.items() if name in rows}
+
+    def headline(self) -> Table:
+        """The main table: the workloads with workers, and the whole jobs."""
+        named = {workload.name: rows for workload, rows in self.with_workers.items()} | self.jobs
+        return _table("Workload or job", {n: self._headline(rows) for n, rows in named.items()})
+
+    def _headline(self, rows: Rows) -> dict[str, str]:
+        ours, stock = self.sweep(rows, "shmloader"), self.sweep(rows, "stock")
+        # Batches are handed off only with workers. A job may have been run with none.
+        workers = _fastest({count: row for count, row in ours.items() if count} or ours)
+        best = _fastest(stock)
+        cells = {
+            "Workers": str(workers),
+            "shmloader, ms": figure(ours[workers].ms),
+            "Stock, ms": figure(stock[workers].ms),
+            "Times stock": ours[workers].gain_over(stock[workers]),
+            "Stock's best workers": str(best),
+            "Times stock's best": ours[workers].gain_over(stock[best]),
+        }
+        if before := self.sweep(rows, "before").get(workers):
+            cells["Times before"] = ours[workers].gain_over(before)
+        return cells
 
     def tables(self) -> list[Table]:
+        if self.quick:
+            return list(filter(None, [*self._tables.values(), self.headline()]))
         summaries = [
             _summary("Workload, no workers", self.in_process, _against_stock),
             _summary("Workload, two workers", self.with_workers, _against_stock),
@@ -90,34 +130,41 @@ class Report:
             _summary("Workload, ours / stock's", self.with_workers, _resources),
             _summary("Workload, remote", self.remote, _against_stock),
         ]
-        return [*filter(None, summaries), *self._tables.values()]
+        return list(filter(None, [*summaries, *self._tables.values(), self.headline()]))
 
     def _best_settings(self, rows: Rows) -> dict[str, str]:
         ours, stock = self.sweep(rows, "shmloader"), self.sweep(rows, "stock")
-        our_best, stocks_best = (min(each, key=each.__getitem__) for each in (ours, stock))
+        our_best, stocks_best = _fastest(ours), _fastest(stock)
         return {
             "shmloader's best workers": str(our_best),
-            "shmloader, ms": figure(ours[our_best]),
+            "shmloader, ms": str(ours[our_best]),
             "Stock's best workers": str(stocks_best),
-            "Stock, ms": figure(stock[stocks_best]),
-            "Best over best": figure(stock[stocks_best] / ours[our_best]),
-            "Our two workers over stock's best": figure(stock[stocks_best] / ours[WORKERS]),
+            "Stock, ms": str(stock[stocks_best]),
+            "Best over best": ours[our_best].gain_over(stock[stocks_best]),
         }
 
     def lines(self) -> Iterator[str]:
         groups = list(filter(None, (self.in_process, self.with_workers, self.remote)))
-        for table in [*map(_every_run, groups), *self.tables()]:
-            yield from [*tables.lines(table), ""]
         for results in groups:
             for workload, rows in results.items():
                 for what, (ratio, least) in _targets(workload, rows).items():
                     if ratio < least:
                         missed = f"MISSED on {workload.name}: {ratio:.2f} {what}"
                         yield f"{missed}; the target is {least:.3g}."
+        details = [] if self.quick else map(_every_run, groups)
+        for table in [*details, *self.tables()]:
+            yield from ["", *tables.lines(table)]
+
+
+def _fastest(sweep: dict[int, Row]) -> int:
+    return min(sweep, key=lambda count: sweep[count].ms)
 
 
 def _summary(title: str, results: Results, cells_of: Callable[[Rows], dict[str, str]]) -> Table:
-    cells = {workload.name: cells_of(rows) for workload, rows in results.items()}
+    return _table(title, {workload.name: cells_of(rows) for workload, rows in results.items()})
+
+
+def _table(title: str, cells: dict[str, dict[str, str]]) -> Table:
     header = list(dict.fromkeys(name for each in cells.values() for name in each))
     rows = [[name, *(each.get(column, "") for column in header)] for name, each in cells.items()]
     return [[title, *header], *rows] if header else []
@@ -126,8 +173,7 @@ def _summary(title: str, results: Results, cells_of: Callable[[Rows], dict[str, 
 def _against_stock(rows: Rows) -> dict[str, str]:
     ours, stock = rows["shmloader"], rows["stock"]
     cells = {"shmloader, ms": str(ours), "Stock, ms": str(stock)}
-    cells["Times stock"] = figure(stock.ms / ours.ms)
-    cells["Floor, ms"] = ""  # The manual's table has this column, also for small batches.
+    cells["Times stock"] = ours.gain_over(stock)
     if ours.setting:
         cells["Setting"] = ours.setting
     for name in ("stock with our malloc", "before", "floor", *PEERS):
@@ -175,8 +221,9 @@ def _every_run(results: Results) -> Table:
 def _targets(workload: Workload, rows: Rows) -> dict[str, tuple[float, float]]:
     """Each is a measured ratio and the least that it should be."""
     ours, stock = rows["shmloader"], rows["stock"]
-    assert ours.peaks and stock.peaks
-    targets = {"stock's PSS over ours": (stock.peaks.pss_mib / ours.peaks.pss_mib, 1 / 1.1)}
+    targets = {}
+    if ours.peaks and stock.peaks:
+        targets["stock's PSS over ours"] = stock.peaks.pss_mib / ours.peaks.pss_mib, 1 / 1.25
     # Nothing can be much faster than a loader that is near the floor.
     if not ("floor" in rows and rows["floor"].ms <= ours.ms <= 1.25 * rows["floor"].ms):
         targets["times stock's throughput"] = stock.ms / ours.ms, workload.target

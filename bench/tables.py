@@ -30,8 +30,7 @@ def in_page(page: Path) -> list[Table]:
 
 
 def refresh(page: Path, measured: list[Table]) -> Iterator[str]:
-    """The page chooses columns by their titles, and rows by their first cells. A table of
-    workloads gets every workload.
+    """The page chooses columns by their titles, and rows by their first cells.
 
     Yields a line for each row that keeps its old figures in a table that got new ones.
     """
@@ -42,8 +41,6 @@ def refresh(page: Path, measured: list[Table]) -> Iterator[str]:
         if source is None:
             continue
         fresh = {row[0]: dict(zip(source[0], row, strict=True)) for row in source[1:]}
-        if header[0].startswith("Workload,"):
-            rows += [[name] for name in fresh if name not in [row[0] for row in rows]]
         for row in rows:
             if row[0] in fresh:
                 row[:] = [fresh[row[0]][title] for title in header]

@@ -18,7 +18,7 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 
 import shmloader
 from bench import measure, real_workloads
-from bench.compare import OURS, Compare
+from bench.compare import OURS, Compare, InTurns
 from bench.report import Report
 from bench.test_never_waiting import epoch, photos, sleeping  # noqa: F401
 from bench.workloads import WORKLOADS
@@ -139,33 +139,28 @@ def run(job: Job, setting: str = "") -> tuple[float, str]:
 
 @pytest.mark.parametrize("name", JOBS)
 def test_advice(
-    name: str, request: pytest.FixtureRequest, benchmark: Any, report: Report, pytestconfig: Any
+    name: str, request: pytest.FixtureRequest, in_turns: InTurns, report: Report
 ) -> None:
     files = request.getfixturevalue("photos")
 
-    def trial(setting: str = "") -> tuple[float, str, str]:
-        return *run(job := JOBS[name](files), setting), job.cause
+    def trial(setting: str = "") -> tuple[float, str]:
+        seconds, verdict = run(job := JOBS[name](files), setting)
+        assert setting or job.cause in verdict, verdict
+        return seconds, verdict
 
-    def one_round() -> None:
-        before_s, verdict, cause = measure.isolated(trial)
-        assert cause in verdict
-        if found := re.search(r"Use `(.*?)`\.(?: .*? at most ([\d.]+)x)?", verdict):
-            setting, bound = found[1], float(found[2] or "inf")
-        elif "cache the fixed part" in verdict:
-            setting, bound = CACHE, float("inf")
-        else:
-            assert verdict.startswith("The loop is the bottleneck")
-            return
-        after_s, *_ = measure.isolated(functools.partial(trial, setting))
-        rounds.append((before_s / after_s, bound, setting))
-
-    rounds: list[tuple[float, float, str]] = []
-    benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"))
     header = "Job", "Advice", "Bound", "Measured", "Spread", "A tenth faster, within the bound"
-    if not rounds:
+    _, verdict = measure.isolated(trial)
+    if found := re.search(r"Use `(.*?)`\.(?: .*? at most ([\d.]+)x)?", verdict):
+        setting, bound = found[1], float(found[2] or "inf")
+    elif "cache the fixed part" in verdict:
+        setting, bound = CACHE, float("inf")
+    else:
+        assert verdict.startswith("The loop is the bottleneck")
         return report.row(header, name, "The loop is the bottleneck", "", "", "", "")
-    gain, bound, setting = statistics.median_low(rounds)
-    spread = f"{min(rounds)[0]:.2f} to {max(rounds)[0]:.2f}"
+    before, after = in_turns({"before": trial, "after": functools.partial(trial, setting)}).values()
+    gains = [slow / fast for (slow, _), (fast, _) in zip(before, after, strict=True)]
+    gain = statistics.median(gains)
+    spread = f"{min(gains):.2f} to {max(gains):.2f}"
     outcome = "met" if 1.1 <= gain <= 1.05 * bound else "MISSED"
     shown = f"{bound:g}" if bound < float("inf") else "none given"
     report.row(header, name, f"`{setting}`", shown, f"{gain:.2f}", spread, outcome)

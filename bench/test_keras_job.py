@@ -13,8 +13,7 @@ from typing import Any
 import pytest
 
 import shmloader
-from bench import measure
-from bench.compare import OURS, STOCK
+from bench.compare import OURS, STOCK, InTurns
 from bench.loaders import Job, like_torch
 from bench.report import Report
 from bench.workloads import WORKLOADS
@@ -90,19 +89,16 @@ SOURCES = {"shmloader": ours, "stock behind from_generator": stock, "no loader":
 TARGET = 5
 
 
-def test_the_job(benchmark: Any, report: Report, pytestconfig: pytest.Config) -> None:
+def test_the_job(in_turns: InTurns, report: Report) -> None:
     workload = next(each for each in WORKLOADS if each.name == "records-numpy")
     dataset = workload.dataset()
     job = Job(dataset, workload.index_batches(dataset, BATCHES), workload.collate_fn)
-    rounds: list[list[tuple[float, float]]] = []
-    benchmark.pedantic(
-        lambda: rounds.append(
-            [measure.isolated(functools.partial(train, job, each)) for each in SOURCES.values()]
-        ),
-        rounds=pytestconfig.getoption("rounds"),
+    results = in_turns(
+        {name: functools.partial(train, job, each) for name, each in SOURCES.items()}
     )
-    assert all(our[1] == stocks[1] for our, stocks, _ in rounds)
-    times = {name: sorted(each[at][0] for each in rounds) for at, name in enumerate(SOURCES)}
+    our_losses, stocks_losses, _ = ([loss for _, loss in runs] for runs in results.values())
+    assert our_losses == stocks_losses
+    times = {name: sorted(seconds for seconds, _ in runs) for name, runs in results.items()}
     stocks_s = statistics.median(times["stock behind from_generator"])
     header = "A Keras epoch on records-numpy", "s", "Spread", "Times stock", f"Target {TARGET}"
     for name, seconds in times.items():

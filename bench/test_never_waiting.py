@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 from bench import measure, real_workloads
-from bench.compare import OURS, STOCK, Compare
+from bench.compare import OURS, STOCK, Compare, InTurns
 from bench.report import Report
 from bench.workloads import WORKLOADS
 from shmloader import CachedDataset
@@ -102,9 +102,7 @@ def training() -> Callable[[Any], None]:
 
 
 @pytest.mark.parametrize("name", ["a small CNN", "a 60 ms sleep"])
-def test_a_whole_job(
-    name: str, photos: Any, benchmark: Any, report: Report, pytestconfig: Any
-) -> None:
+def test_a_whole_job(name: str, photos: Any, in_turns: InTurns, report: Report) -> None:
     def with_options() -> Any:
         decoded = real_workloads.Files(photos.paths, photos.read, None)
         cached = CachedDataset(decoded, 4 << 30, photos.transform)
@@ -122,14 +120,8 @@ def test_a_whole_job(
         waits, seconds = zip(*(epoch(loader, step) for _ in range(4)), strict=True)
         return sum(seconds), sum(waits) / sum(seconds), sum(waits[1:]) / sum(seconds[1:])
 
-    rounds: list[list[Any]] = []
-    benchmark.pedantic(
-        lambda: rounds.append(
-            [measure.isolated(functools.partial(job, m)) for m in loaders.values()]
-        ),
-        rounds=pytestconfig.getoption("rounds"),
-    )
-    for loader, results in zip(loaders, zip(*rounds, strict=True), strict=True):
+    sides = {loader: functools.partial(job, make) for loader, make in loaders.items()}
+    for loader, results in in_turns(sides).items():
         seconds, share, later = map(statistics.median, zip(*results, strict=True))
         spread = f"{min(results)[0]:.2f} to {max(results)[0]:.2f}"
         cells = f"{seconds:.2f}", spread, f"{share:.0%}", f"{later:.0%}"

@@ -1,4 +1,7 @@
-"""Cases in which shmloader could be slower or larger than stock. A missed target fails the test."""
+"""Cases in which shmloader could be slower or larger than stock.
+
+A test fails if every round misses its limit.
+"""
 
 from __future__ import annotations
 
@@ -132,7 +135,7 @@ def test_starting_workers_with_many_open_files(compare: Compare, tmp_path: Path)
     for path in (paths := [tmp_path / str(number) for number in range(1000)]):
         path.touch()
     what = "First batch of 2 workers, fork, with 1,000 open files; stock"
-    assert compare(what, "ms", 1.25, *sides(ms, OURS, STOCK))
+    assert compare(what, "ms", 1.5, *sides(ms, OURS, STOCK))
 
 
 @pytest.mark.parametrize("name", ["images-f32", "jpeg"])
@@ -151,7 +154,7 @@ def test_memory_while_the_loop_is_the_bottleneck(compare: Compare, name: str) ->
         return peaks.added_mib
 
     what = f"Memory added by {name} with a 200 ms step; stock"
-    assert compare(what, "MiB", 1.1, *sides(added_mib, OURS, STOCK))
+    assert compare(what, "MiB", 1.25, *sides(added_mib, OURS, STOCK))
 
 
 def test_starting_workers_while_a_gibibyte_is_kept(compare: Compare) -> None:

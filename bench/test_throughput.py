@@ -21,18 +21,21 @@ from bench.workloads import IN_PROCESS, WORKLOADS, Workload
 def test_with_workers(
     workload: Workload, race: Race, report: Report, pytestconfig: pytest.Config
 ) -> None:
-    makers = loaders.at_each_count("shmloader", OURS, report.counts)
+    our_counts = [count for count in report.counts if count or not report.quick]
+    makers = loaders.at_each_count("shmloader", OURS, our_counts)
     makers |= loaders.at_each_count("stock", STOCK, report.counts)
-    makers["stock with our malloc"] = loaders.stock_with_our_malloc
+    if not report.quick:
+        makers["stock with our malloc"] = loaders.stock_with_our_malloc
     if pytestconfig.getoption("peers"):
         makers |= loaders.PEERS
-    before = loaders.at_each_count("before", OURS, [0, loaders.WORKERS])
+    before = loaders.at_each_count("before", OURS, our_counts)
+    floor = None if report.quick else floor_of(workload)
 
     def prepared(named: dict[str, Any]) -> dict[str, measure.Prepare]:
         return {n: functools.partial(loaders.prepare, workload, make) for n, make in named.items()}
 
     report.with_workers[workload] = race(
-        workload, prepared(makers), before=prepared(before), floor=floor_of(workload)
+        workload, prepared(makers), before=prepared(before), floor=floor
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import os
@@ -9,10 +10,10 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import pytest
 
+from bench.compare import InTurns
 from bench.report import Report
 
 pytestmark = pytest.mark.skipif(
@@ -64,19 +65,14 @@ def train(folder: Path, words: list[str]) -> tuple[float, list[float]]:
     return seconds, losses
 
 
-def test_the_job(
-    benchmark: Any, report: Report, pytestconfig: pytest.Config, tmp_path: Path
-) -> None:
+def test_the_job(in_turns: InTurns, report: Report, tmp_path: Path) -> None:
     (tmp_path / "train.py").write_text(SCRIPT)
-    rounds: list[list[tuple[float, list[float]]]] = []
-    benchmark.pedantic(
-        lambda: rounds.append([train(tmp_path, words) for words in COMMANDS.values()]),
-        rounds=pytestconfig.getoption("rounds"),
-    )
-    for (_, stocks_losses), (_, our_losses) in rounds:
+    sides = {name: functools.partial(train, tmp_path, words) for name, words in COMMANDS.items()}
+    results = in_turns(sides)
+    for (_, stocks_losses), (_, our_losses) in zip(*results.values(), strict=True):
         assert len(our_losses) == 32
         assert our_losses == stocks_losses
-    times = {name: sorted(each[at][0] for each in rounds) for at, name in enumerate(COMMANDS)}
+    times = {name: sorted(seconds for seconds, _ in runs) for name, runs in results.items()}
     stocks_s = statistics.median(times["python train.py"])
     header = "A Trainer epoch, 20 ms a sample", "s", "Spread", "Times stock", f"Target {TARGET}"
     for name, seconds in times.items():

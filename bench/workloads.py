@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,11 +48,11 @@ class Workload:
     def index_batches(self, dataset: Dataset[Any], count: int) -> list[list[int]]:
         size = len(dataset)
         batches, start = [], 0
-        for number in range(count):
+        for number in range(min(count, 1024)):  # Further batches repeat these.
             end = start + self.batch_sizes[number % len(self.batch_sizes)]
             batches.append([index % size for index in range(start, end)])
             start = end
-        return batches
+        return list(itertools.islice(itertools.cycle(batches), count))
 
 
 @functools.lru_cache(maxsize=1)
