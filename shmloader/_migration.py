@@ -188,21 +188,25 @@ def _as_version_3(content: dict[str, Any]) -> dict[str, Any]:
         return content
     content |= {"rank": record and record.get("rank"), "world_size": None, "workers": None}
     content |= {"global_seeds": None, "sampler_draws": False, "dataset_generators": {}}
-    lanes = len(record["counts"]) if record else len(content["snapshots"])
-    covered = record.pop("covered") if record else [0] * lanes
+    num_workers = len(record["counts"]) if record else len(content["snapshots"])
+    covered = record.pop("covered") if record else [0] * num_workers
     for snapshot, count in zip(content["snapshots"], covered, strict=False):
         if snapshot:
             snapshot |= {"count": count, "digest": {}, "generators": {}, "previous": None}
     _drop_loaders_generator(content["sampler_generators"], content)
     if record is None:
         return content
-    record |= {"global_seeds": None, "generators": [{}] * lanes, "origins": [None] * lanes}
+    record |= {
+        "global_seeds": None,
+        "generators": [{}] * num_workers,
+        "origins": [None] * num_workers,
+    }
     record.setdefault("order", UNKNOWN_ORDER)
     for key, value in {"bad_samples": 0, "rank": None, "processes": None}.items():
         record.setdefault(key, value)
     record.setdefault("sampler_rank", None)
     # A worker that had ended is not replayed, so it has nothing to compare.
-    digests = record.get("digests", [None] * lanes)
+    digests = record.get("digests", [None] * num_workers)
     record["digests"] = [None if n else each for each, n in zip(digests, covered, strict=True)]
     if record["mark"]:
         record["mark"]["only_ints"] = True

@@ -38,7 +38,7 @@ def _entropy(purpose: str, key: tuple[int, ...]) -> bytes:
 
 
 def seed_batch(key: tuple[int, ...], devices: bool) -> None:
-    """`key` ends with the batch index, or with -1 - lane for an iterable dataset's `__iter__`."""
+    """`key` ends with the batch index, or for a dataset's `__iter__` with -1 - the worker's id."""
     entropy = _entropy("batch", key)
     random.seed(int.from_bytes(entropy[:16], "little"))
     np.random.seed(np.frombuffer(entropy[16:32], "<u4"))

@@ -31,7 +31,7 @@ def runs_no_user_code(dataset: Any, collate_fn: Any) -> bool:
 
 
 class BatchRunner:
-    """Makes one lane's batches for one epoch. `host` is the process that it runs in."""
+    """Makes one worker's batches for one epoch. `host` is the process that it runs in."""
 
     def __init__(self, job: Job, start: Start, host: Host) -> None:
         self._job, self._start, self._host = job, start, host
@@ -74,10 +74,10 @@ class BatchRunner:
         job, start, host = self._job, self._start, self._host
         seed_key = None
         if start.seed_key and job.is_iterable:  # It may shuffle as it starts.
-            seed_key = (*start.seed_key, -1 - start.lane)
+            seed_key = (*start.seed_key, -1 - start.worker)
         vars(self).pop("_samples", None)  # An earlier iterator must end before a state is loaded.
         self._samples: MapSamples | IterableSamples
-        before = host.enter((start.epoch, start.lane, None, None), seed_key)
+        before = host.enter((start.epoch, start.worker, None, None), seed_key)
         try:
             if job.is_iterable:
                 self._samples = IterableSamples(job, snapshot, host.stop_flag, after_loading)

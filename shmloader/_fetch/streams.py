@@ -32,7 +32,7 @@ class StreamStart(NamedTuple):
     origin: Snapshot | None  # The dataset as the epoch found it.
     delivered: int  # How many batches the loop has had.
     digest: digests.Digest | None  # Of those batches.
-    lanes: int
+    num_workers: int
     placeholders: Any  # What the sampler gives for each batch.
     params: dict[int, Any]  # By batch index.
 
@@ -162,7 +162,7 @@ class Stream:
     def _replay(self, runner: BatchRunner, goal: int) -> None:
         plan = self._plan
         while self._count < goal and not self._refusal:
-            batch_index = self._count * plan.lanes + self._start.lane
+            batch_index = self._count * plan.num_workers + self._start.worker
             task = batch_index, plan.placeholders, plan.params.get(batch_index)
             with contextlib.suppress(Exception):  # The loop had this error before the save.
                 if self._step(runner, *task)[0] == END:
@@ -174,7 +174,7 @@ class Stream:
         epoch, replayed = self._start.epoch, self._digest
         differ = [path for path in saved | replayed if saved.get(path) != replayed.get(path)]
         self._refusal = (
-            f"The dataset did not repeat itself: worker {self._start.lane}'s batches differ from "
+            f"The dataset did not repeat itself: worker {self._start.worker}'s batches differ from "
             f"the {self._plan.delivered} that were delivered before the state was saved, in "
             f"{', '.join(differ[:4])}. The rest of epoch {epoch} would repeat some samples and "
             "lose others. Give the dataset a state_dict() and load_state_dict() that cover all of "

@@ -40,7 +40,7 @@ class Delivery:
         """
         plan, meter = self._plan, self._meter
         if answer.kind == END:
-            plan.lane_ended(task.worker, answer.snapshot)
+            plan.worker_ended(task.worker, answer.snapshot)
             return False
         if self._to_device:
             started = perf_counter()

@@ -67,7 +67,7 @@ class Dispatcher:
         is_bound = settings.is_iterable or self._has_threads
         balanced = (plan.is_seeded or self._tuner is not None) and not is_bound
         least = settings.prefetch_factor * size
-        schedule = Schedule(size, least, settings.in_order, balanced, plan.first_lane)
+        schedule = Schedule(size, least, settings.in_order, balanced, plan.first_worker)
         ledger.schedule = schedule
         self._feeder = Feeder(plan, settings.is_iterable, self._ids, codec.dumps)
         self._delivery = Delivery(plan, meter, settings.is_iterable, settings.to_device)

@@ -47,12 +47,12 @@ def next_epoch(loader: DataLoader[Any]) -> int:
 class EpochPlan:
     """An epoch from its start, with stock's seeds. StatefulDataLoader's plan extends it.
 
-    A lane is one worker's share: its seed, its copy of an iterable dataset and that copy's state.
+    With `num_workers=0`, the training process counts as worker 0.
     """
 
     seed: int | None = None  # If set, it replaces the draws from the loader's generator.
     epoch: int
-    first_lane = 0
+    first_worker = 0
     world_size = 1
     bad_count = 0  # Of the indices left out of the batches that were delivered or dropped.
     # How many of those were counted before a resume and may come again. A state does not name them.
@@ -77,7 +77,7 @@ class EpochPlan:
             self._seed_key = (int(batch_seed), rank, epoch)
             self._param_key = (int(batch_seed), epoch)
         self.is_seeded = batch_seed is not None
-        self._sent = [0] * max(loader.num_workers, 1)  # By lane.
+        self._sent = [0] * max(loader.num_workers, 1)  # By worker.
         self._is_batched = loader.batch_sampler is not None
         self._in_bulk = (
             self._is_batched
@@ -88,7 +88,7 @@ class EpochPlan:
         counter.started += 1
 
     def share_of_window(self, indices: Any) -> float:
-        """How much of one lane's reading ahead a task fills, with `fetch_concurrency`.
+        """How much of one worker's reading ahead a task fills, with `fetch_concurrency`.
 
         The window is four times the concurrency, so that a slow sample idles no other thread.
         """
@@ -98,20 +98,20 @@ class EpochPlan:
             count = max(operator.length_hint(indices), 1) if self._is_batched else 1
         return count / (4 * (self.options.fetch_concurrency or 1))
 
-    def start(self, lane: int) -> Start:
+    def start(self, worker: int) -> Start:
         return Start(
             self.epoch,
-            lane,
+            worker,
             self._seed_key,
             concurrency=int(self.options.fetch_concurrency or 0),
             skips_bad_samples=self.options.max_bad_samples > 0,
             warns_of_threads=self.is_seeded,
         )
 
-    def next_in_lane(self, lane: int) -> int:
-        """An iterable dataset's batches are numbered by lane, so that timing has no part in it."""
-        self._sent[lane] += 1
-        return (self._sent[lane] - 1) * len(self._sent) + lane
+    def next_batch_index(self, worker: int) -> int:
+        """Numbers an iterable dataset's batches by worker, so that timing has no part in it."""
+        self._sent[worker] += 1
+        return (self._sent[worker] - 1) * len(self._sent) + worker
 
     def param(self, batch_index: int) -> Any:
         if (param_fn := self.options.batch_param_fn) is None:
@@ -122,16 +122,16 @@ class EpochPlan:
             raise RuntimeError("batch_param_fn raised StopIteration") from error
 
     def delivered(
-        self, batch_index: int, lane: int, snapshot: dict[str, Any] | None, bad_count: int
+        self, batch_index: int, worker: int, snapshot: dict[str, Any] | None, bad_count: int
     ) -> None:
         """The loop got this batch, or all of its samples were bad."""
         self.bad_count += bad_count
 
-    def failed(self, batch_index: int, lane: int) -> None:
+    def failed(self, batch_index: int, worker: int) -> None:
         """The loop got an exception in this batch's place."""
 
-    def lane_ended(self, lane: int, snapshot: dict[str, Any] | None) -> None:
-        """The loop has had all of this lane's batches."""
+    def worker_ended(self, worker: int, snapshot: dict[str, Any] | None) -> None:
+        """The loop has had all of this worker's batches."""
 
     def finish(self) -> None:
         """The loop got StopIteration."""

@@ -36,7 +36,7 @@ class Feeder:
                 return None
             batch_index, self._indices = pulled
             if self._is_iterable:
-                batch_index = plan.next_in_lane(worker)
+                batch_index = plan.next_batch_index(worker)
             work = batch_index, self._indices, plan.param(batch_index)
             body = self._encode(work) if self._encode else work
         except Exception as error:

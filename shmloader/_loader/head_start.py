@@ -39,7 +39,7 @@ class HeadStart:
                 self._start, self._unsent = foreseen[0], deque(foreseen[1])
                 self._ledger.ahead = Schedule(pool.size, old.capacity, self._in_order, old.balanced)
                 for worker in range(pool.size):
-                    pool.begin(worker, self._start._replace(lane=worker, is_guess=True))
+                    pool.begin(worker, self._start._replace(worker=worker, is_guess=True))
         if (new := self._ledger.ahead) and self._start:
             while self._unsent and len(old.undelivered) + len(new.undelivered) < old.capacity:
                 batch_index, body = self._unsent.popleft()

@@ -22,7 +22,7 @@ from .tuner import Tuner
 
 
 class Supervisor:
-    """Lives as long as its pool. Worker `n` serves the plan's lane `n`."""
+    """Lives as long as its pool."""
 
     def __init__(
         self,

@@ -162,17 +162,17 @@ class StatefulDataLoader(DataLoader[_T_co]):
             self._skip_saved_epoch(has_rest=_warn_if_unfinished(self, record))
             record = None
         log.prepare(record)
-        state, lanes = self._loaded, max(self.num_workers, 1)
+        state, num_workers = self._loaded, max(self.num_workers, 1)
         if state:
             self._require_repeatable(state)
         snapshots = state["snapshots"] if state else self._lasting_snapshots()
         if state and record:
             self._set_dataset_generators(state["dataset_generators"])
-            record = for_workers(record, lanes)
+            record = for_workers(record, num_workers)
         else:
-            record = self._new_record(next_epoch(self), log.samplers, lanes)
+            record = self._new_record(next_epoch(self), log.samplers, num_workers)
             if isinstance(self.dataset, IterableDataset):
-                record["origins"] = snapshots + [None] * (lanes - len(snapshots))
+                record["origins"] = snapshots + [None] * (num_workers - len(snapshots))
         self._at_epoch_start = self._dataset_generators()
         workers = self._workers_for(record, state["workers"] if state else self._lasting_workers())
         every = self.snapshot_every_n_steps or 0
@@ -192,11 +192,11 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if failure:
             self._log.forget_failure()
 
-    def _new_record(self, epoch: int, samplers: Samplers, lanes: int) -> EpochRecord:
+    def _new_record(self, epoch: int, samplers: Samplers, num_workers: int) -> EpochRecord:
         generator, count = self._seeding_generator(), self._epochs.started
         if epoch and not count and generator is self._own_generator:
             rng.load(generator, self._seeded_anew(epoch))  # Or it would repeat a run's first epoch.
-        record = new_record(_draw_seed(generator), epoch, lanes)
+        record = new_record(_draw_seed(generator), epoch, num_workers)
         if seeds := self._seeds_of_global_generators(samplers):
             record["global_seeds"] = [seeding.derive(seed, count, epoch) for seed in seeds]
         return record

@@ -38,7 +38,7 @@ class BadSample:
 
 
 class Meter:
-    def __init__(self, epoch: int = 0, lanes: int = 0) -> None:
+    def __init__(self, epoch: int = 0, num_workers: int = 0) -> None:
         self.epoch = epoch
         self.began_at = self.last_at = self.first_at = perf_counter()
         self.nbytes = 0
@@ -62,12 +62,12 @@ class Meter:
         self.batches_begun_early = 0
         self.no_head_start: str | None = None
         self.restarts = 0
-        self.batches = [0] * lanes
-        self._times: list[Clocks] = [Clocks()] * lanes
+        self.batches = [0] * num_workers
+        self._times: list[Clocks] = [Clocks()] * num_workers
         self._making_s = self._collate_s = 0.0  # With no workers.
         self._clocks: dict[int, Clocks] = {}  # Each process's own totals, when last read.
-        self.pids: list[int | None] = [None] * lanes
-        self.private_bytes: list[int | None] = [None] * lanes
+        self.pids: list[int | None] = [None] * num_workers
+        self.private_bytes: list[int | None] = [None] * num_workers
         self.measured_at = float("-inf")  # When private_bytes were read.
         # A heap of (seconds, batch index, worker, indices or None).
         self.slowest: list[tuple[float, int, int, Any]] = []
@@ -101,13 +101,13 @@ class Meter:
         hits, misses = hits - self._cache_at_start[0], misses - self._cache_at_start[1]
         return CacheStats(hits, misses, samples, size, full > 0, self._cache_directory)
 
-    def following(self, epoch: int, lanes: int, setup: Setup) -> Meter:
+    def following(self, epoch: int, num_workers: int, setup: Setup) -> Meter:
         """The next epoch's. It starts with this one's memory readings and recent batches."""
-        meter = Meter(epoch, lanes)
+        meter = Meter(epoch, num_workers)
         meter.setup, meter.recent = setup, self.recent
         meter.complete_before = self.complete_before + self.is_complete
         meter.longest_before = max(self.longest_before, sum(self.batches))
-        if setup.workers and lanes == len(self.pids):
+        if setup.workers and num_workers == len(self.pids):
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
         return meter
 

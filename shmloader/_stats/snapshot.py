@@ -128,7 +128,7 @@ def take_snapshot(
 ) -> Stats:
     if refresh := meter.refresh and meter.refresh():
         refresh()
-    lanes = zip(meter.pids, meter.batches, meter.times, meter.private_bytes, strict=True)
+    rows = zip(meter.pids, meter.batches, meter.times, meter.private_bytes, strict=True)
     stats = Stats(
         epoch=meter.epoch,
         batches=sum(meter.batches),
@@ -138,7 +138,7 @@ def take_snapshot(
         wait_s=meter.wait_s,
         workers=tuple(
             WorkerStats(pid, n, t.fetch_s, t.collate_s, t.handoff_s, t.idle_s, uss)
-            for pid, n, t, uss in lanes
+            for pid, n, t, uss in rows
         ),
         slowest=tuple(
             SlowBatch(batch_index, worker, seconds, indices)

@@ -44,7 +44,7 @@ class Start(NamedTuple):
     """What a worker gets for each epoch."""
 
     epoch: int
-    lane: int = 0  # Whose share of an iterable dataset, seed and saved state it takes on.
+    worker: int = 0  # Its id, which picks its seed and its share of an iterable dataset.
     seed_key: tuple[int, ...] | None = None  # With the batch index, it seeds each batch.
     snapshot_every: int = 0  # How many of its batches lie between two dataset snapshots.
     snapshot: dict[str, Any] | None = None  # Of the dataset, to resume from.

@@ -30,7 +30,7 @@ class SimulatedPool:
         return len(self.queues)
 
     def begin(self, worker_id, start):
-        assert start.lane == worker_id
+        assert start.worker == worker_id
 
     def submit(self, task, cancellable):
         self.queues[task.worker].append(task)
