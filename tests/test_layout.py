@@ -6,6 +6,8 @@ import importlib
 import re
 from pathlib import Path
 
+import pytest
+
 import shmloader
 
 
@@ -21,6 +23,23 @@ def test_a_room_uses_only_what_another_exports():
     for module, name in imports:
         assert module.count(".") == 1
         assert name in importlib.import_module(module).__all__
+
+
+@pytest.mark.parametrize("package", ["_loader", "_fetch"])
+def test_the_files_of_a_package_import_each_other_in_no_circle(package):
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    paths = {path.stem: path for path in Path(shmloader.__file__).parent.glob(f"{package}/*.py")}
+    uses = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 1:
+                targets = [node.module] if node.module else [alias.name for alias in node.names]
+                uses[name] |= {each if each in paths else "__init__" for each in targets}
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                if f"shmloader.{package}" in ast.unparse(node):
+                    uses[name].add("__init__")
+    assert sum(map(len, uses.values())) > len(paths)
+    graphlib.TopologicalSorter(uses).prepare()  # Its CycleError names the files.
 
 
 def test_the_folders_of_csrc_include_each_other_in_no_circle():

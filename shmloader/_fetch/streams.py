@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 from shmloader._base import rng, seeding
 from shmloader._transport import END, Job, Start
 
 from . import dataset_state, digests
 
-if TYPE_CHECKING:
-    from .runner import BatchRunner
-
 Snapshot = dict[str, Any]
+
+
+class Runner(Protocol):
+    """The methods of `BatchRunner` through which a stream reads its dataset."""
+
+    def open(self, snapshot: Snapshot | None, after_loading: Callable[[], None]) -> None: ...
+    def produce(self, batch_index: int, indices: Any, param: Any) -> tuple[int, Any]: ...
+    def snapshot(self, at_end: bool) -> Snapshot | None: ...
 
 
 class StreamStart(NamedTuple):
@@ -59,7 +64,7 @@ class Stream:
         if (self._plan.lasts or not is_in_worker) and not dataset_state.is_stateful(job.dataset):
             self._attributes.append(digests.of_attributes(job.dataset))
 
-    def begin(self, runner: BatchRunner) -> None:
+    def begin(self, runner: Runner) -> None:
         with self._context:
             self._find_generators()
             self._set_generators(self._plan.generators)
@@ -68,7 +73,7 @@ class Stream:
             self._resume(runner, self._start.snapshot)
 
     def next(
-        self, runner: BatchRunner, batch_index: int, placeholders: Any, param: Any
+        self, runner: Runner, batch_index: int, placeholders: Any, param: Any
     ) -> tuple[int, Any, Snapshot]:
         if self._refusal:
             raise ValueError(self._refusal)
@@ -92,7 +97,7 @@ class Stream:
             (at for at in now if before.get(at, now[at]) != now[at] == started.get(at)), None
         )
 
-    def _step(self, runner: BatchRunner, *task: Any) -> tuple[int, Any]:
+    def _step(self, runner: Runner, *task: Any) -> tuple[int, Any]:
         self._count += 1
         kind, batch = runner.produce(*task)
         if len(self._attributes) == 1:
@@ -118,7 +123,7 @@ class Stream:
         used = self._drawn & self._generators.keys()
         return {path: rng.dump(self._generators[path]) for path in sorted(used)}
 
-    def _resume(self, runner: BatchRunner, saved: Snapshot | None) -> None:
+    def _resume(self, runner: Runner, saved: Snapshot | None) -> None:
         if saved is None or not saved["generators"]:
             self._open(runner, saved, {})
         elif saved["ended"]:
@@ -145,9 +150,7 @@ class Stream:
             yield previous, {}  # It shuffles as it starts.
         yield origin, {}
 
-    def _open(
-        self, runner: BatchRunner, snapshot: Snapshot | None, generators: dict[str, str]
-    ) -> None:
+    def _open(self, runner: Runner, snapshot: Snapshot | None, generators: dict[str, str]) -> None:
         def after_loading() -> None:
             if snapshot is not None:
                 self._find_generators()  # `load_state_dict` may have made new ones.
@@ -159,7 +162,7 @@ class Stream:
         self._count, self._digest = (snapshot["count"], snapshot["digest"]) if snapshot else (0, {})
         runner.open(snapshot, after_loading)
 
-    def _replay(self, runner: BatchRunner, goal: int) -> None:
+    def _replay(self, runner: Runner, goal: int) -> None:
         plan = self._plan
         while self._count < goal and not self._refusal:
             batch_index = self._count * plan.num_workers + self._start.worker

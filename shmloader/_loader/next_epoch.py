@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from shmloader._base import object_graph, torch_private
 from shmloader._transport import Start, codec
 
-from . import dataloader, known_samplers
-from .epoch_plan import EpochPlan, epoch_counter, plan_epoch
+from . import known_samplers
+from .epoch_plan import EpochPlan, Planning, epoch_counter, plan_epoch
 from .options import Options
 
 
@@ -115,10 +115,14 @@ def _advance_epochs(twin: Any, steps: list[int]) -> None:
             sampler.epoch = epoch + step
 
 
+class _StockTwin(DataLoader[Any], Planning):
+    """The class of the copy of a stock loader, to which `install` gave the option."""
+
+
 def _copy_with_own_samplers(loader: Any) -> Any:
     """Of our own class, so that none of a subclass's code runs."""
     ours = (cls for cls in type(loader).__mro__ if cls.__module__.startswith("shmloader."))
-    twin: Any = object.__new__(next(ours, dataloader.DataLoader))
+    twin: Any = object.__new__(next(ours, _StockTwin))
     state, generators = vars(twin), {id(torch.default_generator): torch.default_generator}
     state.update(vars(loader), **Options.of(loader)._asdict(), pin_memory=False)
     state["_epochs"] = dataclasses.replace(epoch_counter(loader))
