@@ -36,8 +36,7 @@ def test_the_files_of_a_package_import_each_other_in_no_circle(package):
                 targets = [node.module] if node.module else [alias.name for alias in node.names]
                 uses[name] |= {each if each in paths else "__init__" for each in targets}
             elif isinstance(node, (ast.Import, ast.ImportFrom)):
-                if f"shmloader.{package}" in ast.unparse(node):
-                    uses[name].add("__init__")
+                assert f"shmloader.{package}" not in ast.unparse(node)  # It would hide an edge.
     assert sum(map(len, uses.values())) > len(paths)
     graphlib.TopologicalSorter(uses).prepare()  # Its CycleError names the files.
 

@@ -13,13 +13,11 @@ from shmloader._transport import CANCEL, END, PAUSE, RESUME, Answer, Task, codec
 
 from .delivery import Delivery
 from .epoch_plan import EpochPlan
-from .feeder import Feeder
 from .head_start import HeadStart
-from .ledger import Ledger
 from .next_epoch import NextEpoch
 from .pool_interface import Pool, Settings
 from .receiver import POLL_S
-from .schedule import NO_WORKER, Schedule
+from .schedule import NO_WORKER, Feeder, Ledger, Schedule
 from .stages import run_stages
 from .supervisor import Supervisor
 from .tuner import Tuner

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 from shmloader._transport import CANCEL, Start, Task
 
-from .ledger import Ledger
 from .next_epoch import NextEpoch
 from .pool_interface import Pool
-from .schedule import Schedule
+from .schedule import Ledger, Schedule
 
 
 class HeadStart:

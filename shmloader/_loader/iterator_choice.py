@@ -14,7 +14,7 @@ from shmloader._base import AVAILABLE, torch_private
 from shmloader._stats import Meter
 
 from .epoch_plan import Planning, plan_epoch
-from .in_process_iterator import InProcessIterator
+from .iterator import InProcessIterator
 from .options import NEEDS_PERSISTENCE, Options, lacks_persistence
 from .resources import resources_of
 

@@ -1,4 +1,4 @@
-"""The iterator for `num_workers > 0`: what torch and other libraries see of a dispatcher."""
+"""The iterator for `num_workers > 0`, and the lifetime of its workers."""
 
 from __future__ import annotations
 
@@ -11,22 +11,20 @@ import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
 from shmloader._base import torch_private
 from shmloader._pool import ProcessPool, interrupt_deferred
-from shmloader._transport import BATCH, WorkerDiedError
+from shmloader._transport import BATCH, RingStore, WorkerDiedError
 
 from .delivery import raise_error
 from .devices import ToDevice
 from .dispatcher import Dispatcher
 from .epoch_plan import EpochPlan, plan_epoch
-from .in_process_iterator import InProcessIterator
-from .iterator_base import LoaderIterator
-from .lifetime import CLOSED, INTERRUPTED, Lifetime
+from .iterator import InProcessIterator, LoaderIterator
 from .next_epoch import NextEpoch, shuffling_for
 from .options import NEEDS_PERSISTENCE, Options, lacks_persistence
 from .pool_interface import Settings
@@ -34,6 +32,17 @@ from .resources import resources_of
 from .stages import Pin
 
 _MEASURE_EVERY_S = 1.0
+_T = TypeVar("_T")
+Ending = Callable[[], BaseException]  # What `next()` raises once the workers are gone.
+
+CLOSED = functools.partial(
+    RuntimeError, "This DataLoader was closed. Iterate the loader again to restart its workers."
+)
+INTERRUPTED = functools.partial(
+    RuntimeError,
+    "This iterator was interrupted while it handled a batch, and cannot go on without losing it. "
+    "Iterate the loader again.",
+)
 
 
 class PoolIterator(LoaderIterator):
@@ -219,3 +228,71 @@ def _fixed_for_a_pool(loader: DataLoader[Any]) -> tuple[Any, ...]:
     """The options whose change needs new workers."""
     options = Options.of(loader)
     return options.prefetch_next_epoch, options.device, resources_of(loader).tuner
+
+
+class Lifetime:
+    """Owns the pool and its dispatcher. In a forked child it does nothing."""
+
+    def __init__(self, rings: RingStore) -> None:
+        self.pid = os.getpid()
+        self.rings = rings
+        self.asked: Ending | None = None  # By `ask_to_stop`, which needs no lock.
+        self._lock = threading.RLock()  # Guards the rest.
+        self._is_busy = False
+        self.ending: Ending | None = INTERRUPTED
+        self.pool: ProcessPool | None = None
+        self.dispatcher: Dispatcher | None = None
+
+    def exclusively(self, action: Callable[..., _T], *arguments: Any) -> _T:
+        """A `close` that comes meanwhile on this thread, from a handler, is finished afterwards."""
+        with self._lock:
+            was_busy = self._is_busy
+            try:
+                self._is_busy = True
+                return action(*arguments)
+            finally:
+                self._is_busy = was_busy
+                if self.asked is not None:
+                    self.close()
+
+    def ask_to_stop(self, ending: Ending = CLOSED) -> None:
+        """Makes a `next()` that waits give up the lock."""
+        if self.pid == os.getpid():
+            self.asked = ending
+            if (pool := self.pool) is not None:
+                pool.ask_to_stop()
+
+    def close(self) -> None:
+        """Comes after `ask_to_stop`."""
+        if self.asked is None or self.pid != os.getpid():
+            return
+        # A handler may have interrupted code that the lock's holder waits for. So we wait long
+        # only while the workers finish. A holder that we do not wait for closes as it leaves.
+        with interrupt_deferred():
+            is_ours = self._lock.acquire(timeout=0.5)
+            if not is_ours and not (
+                self.pool and self.pool.stopped and self._lock.acquire(timeout=10)
+            ):
+                return
+            try:
+                if not self._is_busy:
+                    self.end(self.asked)
+                    if self.asked is CLOSED:
+                        self.rings.close()
+            finally:
+                self._lock.release()
+
+    def end(self, ending: Ending, promptly: bool = False) -> None:
+        """With `promptly`, workers that are busy finish in their own time, and are reaped later."""
+        if (pool := self.pool) is None or self.pid != os.getpid():
+            return
+        with self._lock, interrupt_deferred():
+            self.ending = self.ending or ending
+            pool.ask_to_stop()
+            dispatcher, self.dispatcher = self.dispatcher, None
+            try:
+                if dispatcher is not None:
+                    dispatcher.close()
+            finally:
+                if not promptly or pool.exits_soon():
+                    pool.stop()

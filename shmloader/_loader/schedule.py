@@ -1,17 +1,75 @@
-"""Which worker gets which task, and which result is next. A pure state machine."""
+"""Which indices become which task, which worker gets it, and which answer the loop gets next.
+
+`Feeder` makes the tasks, `Schedule` assigns and orders those of one epoch, and `Ledger` files each
+answer with the schedule that waits for it.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from shmloader._transport import Answer, Task
+from shmloader._transport import ERROR, Answer, Task
+
+from .epoch_plan import EpochPlan
+from .pool_interface import Pool
+from .receiver import AnswerSource, BackgroundReceiver
+from .stages import Pin, discard
 
 NO_WORKER = -1
 # A worker that is passed over for being slow is believed a little faster, until it is tried again.
 _FORGIVENESS = 0.98
+
+
+class Feeder:
+    """`encode` turns a batch's index, indices and param into the body of its task."""
+
+    def __init__(
+        self,
+        plan: EpochPlan,
+        is_iterable: bool,
+        ids: Iterator[int],
+        encode: Callable[[tuple[int, Any, Any]], Any] | None,
+    ) -> None:
+        self._plan, self._is_iterable, self._ids, self._encode = plan, is_iterable, ids, encode
+        self._indices: Any = None  # Of the latest task.
+        self.is_exhausted = False
+
+    def pull(self, choose_worker: Callable[[], int] | None = None) -> Task | None:
+        """If the sampler or `batch_param_fn` fails, the task has that error as its answer."""
+        plan, batch_index = self._plan, -1
+        try:
+            pulled = next(plan.tasks, None)
+            if pulled is None or (worker := choose_worker() if choose_worker else 0) == NO_WORKER:
+                self.is_exhausted = True
+                return None
+            batch_index, self._indices = pulled
+            if self._is_iterable:
+                batch_index = plan.next_batch_index(worker)
+            work = batch_index, self._indices, plan.param(batch_index)
+            body = self._encode(work) if self._encode else work
+        except Exception as error:
+            answer = Answer(ERROR, next(self._ids), value=error)
+            return Task(answer.id, batch_index, NO_WORKER, answer=answer)
+        return Task(next(self._ids), batch_index, worker, body)
+
+    def first_tasks(
+        self, least: int, workers: int, choose_worker: Callable[[], int] | None = None
+    ) -> Iterator[Task]:
+        """With `fetch_concurrency`, as many as keep every worker's threads busy.
+
+        From then on, the caller pulls one for each batch that it delivers.
+        """
+        room = workers if self._plan.options.fetch_concurrency else 0.0
+        while least > 0 or room > 0:
+            if (task := self.pull(choose_worker)) is None:
+                return
+            least -= 1
+            room -= math.inf if task.answer else self._plan.share_of_window(self._indices)
+            yield task
 
 
 class Schedule:
@@ -138,3 +196,71 @@ class Schedule:
         task.worker = worker
         self.unanswered[worker][task.id] = task
         self._held[worker] += 1
+
+
+class Ledger:
+    """Lives as long as its pool. Task ids never repeat, so no answer reaches the wrong epoch."""
+
+    def __init__(self, pool: Pool, pin: Pin | None) -> None:
+        self._pool, self._pin = pool, pin
+        self.schedule = Schedule(0, 0, in_order=True, balanced=False)
+        self.ahead: Schedule | None = None  # Of the next epoch, while workers are on that.
+        self._unwanted: dict[int, int] = {}  # The worker of each dropped task that has no answer.
+        self.question: Task | None = None  # One that is no part of an epoch.
+        # True while all this is being changed. An exception, such as KeyboardInterrupt, then
+        # leaves it true, and the pool is of no more use.
+        self.is_torn = False
+        self.start_receiving()
+
+    def start_receiving(self) -> None:
+        source = self._pool.answers
+        self.answers: AnswerSource = BackgroundReceiver(source, self._pin) if self._pin else source
+
+    def stop_receiving(self) -> None:
+        """Must come before a worker is replaced. The pool can still be read directly."""
+        receiver, self.answers = self.answers, self._pool.answers
+        if isinstance(receiver, BackgroundReceiver):
+            for answer in receiver.close():
+                self.file(answer)
+
+    def file(self, answer: Answer) -> None:
+        if not (self.schedule.answer(answer) or (self.ahead and self.ahead.answer(answer))):
+            self._unwanted.pop(answer.id, None)
+            if self.question and self.question.id == answer.id:
+                self.question.answer = answer
+            else:
+                discard(answer)
+
+    def take_arrived(self) -> None:
+        while (ready := self.answers.poll(0)) >= 0:
+            self.file(self.answers.take(ready))
+
+    def drop(self, schedule: Schedule, may_cancel: bool) -> None:
+        """Nobody wants its batches. A worker finishes the one that it has in hand."""
+        for task in schedule.undelivered.values():
+            if task.answer is not None:
+                discard(task.answer)
+            elif not (may_cancel and self._pool.cancel(task)):
+                self._unwanted[task.id] = task.worker
+
+    def close(self) -> None:
+        self.schedule, self.ahead = Schedule(0, 0, in_order=True, balanced=False), None
+        self.stop_receiving()
+
+    def has_unwanted_work(self) -> bool:
+        return bool(self._unwanted)
+
+    def forget_unwanted(self, worker: int) -> None:
+        self._unwanted = {id_: owner for id_, owner in self._unwanted.items() if owner != worker}
+
+    def is_idle(self, worker: int) -> bool:
+        ahead = self.ahead.unanswered[worker : worker + 1] if self.ahead else []
+        is_busy = self.schedule.unanswered[worker] or any(ahead)
+        return not is_busy and worker not in self._unwanted.values()
+
+    def is_on_other_work(self, worker: int) -> bool:
+        """Whether the batch that it has in hand is none of this epoch's."""
+        oldest = next(iter(self.schedule.unanswered[worker]), math.inf)
+        if oldest == math.inf:
+            return not self.is_idle(worker)
+        return any(owner == worker and id_ < oldest for id_, owner in self._unwanted.items())

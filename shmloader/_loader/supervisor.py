@@ -15,9 +15,9 @@ from shmloader._transport import WorkerDiedError
 from . import death_cures
 from .epoch_plan import EpochPlan
 from .head_start import HeadStart
-from .ledger import Ledger
 from .pool_interface import Pool, Settings
 from .receiver import POLL_S
+from .schedule import Ledger
 from .tuner import Tuner
 
 

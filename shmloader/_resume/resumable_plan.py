@@ -166,7 +166,7 @@ class ResumablePlan(EpochPlan):
     def _note_report(
         self, record: EpochRecord, worker: int, report: dict[str, Any]
     ) -> dict[str, Any] | None:
-        """Enters a stream's report in `record`. Returns the worker's new snapshot, if it has one."""
+        """Enters a stream's report in `record`. Returns the worker's new snapshot, if any."""
         record["digests"] = _with(record["digests"], worker, report["digest"])
         if self.workers is not None:
             record["generators"] = _with(record["generators"], worker, report["generators"])

@@ -1,4 +1,8 @@
-"""The iterator that loads in the caller's process, as for `num_workers=0`."""
+"""The base of all iterators, and the two that load in the training process.
+
+`PlainIterator` is the shortest way for a batch, and the place to start reading. The iterator that
+has workers is in pool_iterator.py.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +21,38 @@ from torch.utils.data import DataLoader
 
 from shmloader._base import AVAILABLE, native, torch_private
 from shmloader._fetch import BatchRunner, CallerHost, NestedHost, dataset_state
-from shmloader._transport import BATCH, END, ERROR, Answer, Task
+from shmloader._transport import BATCH, END, ERROR, Answer, Job, Task
 
 from .delivery import Delivery, raise_error
 from .devices import ToDevice
 from .epoch_plan import EpochPlan, plan_epoch
-from .feeder import Feeder
-from .iterator_base import LoaderIterator
 from .options import BadOption
 from .resources import resources_of
+from .schedule import Feeder
+from .stats import setup_of
 
 # As with workers, two batches at least are on their way while the loop has one.
 _LEAST_AHEAD = 3
+
+
+class LoaderIterator(torch_private.BaseIterator):
+    def _job(self, init_fn: Callable[[int], None] | None) -> Job:
+        loading = self._is_iterable, self._auto_collation, self._collate_fn, self._drop_last
+        return Job(self._dataset, *loading, init_fn, self._num_workers, self._shared_seed)
+
+    def _open_epoch(self, loader: DataLoader[Any], plan: EpochPlan, workers: int) -> None:
+        """Comes once the seeds are drawn."""
+        plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
+        owned, setup = resources_of(loader), setup_of(loader, plan.options, workers)
+        self._plan = plan
+        self._meter = owned.meter = owned.meter.following(plan.epoch, max(workers, 1), setup)
+        self._meter.watch_caches(self._dataset)
+
+    def _close_epoch(self) -> None:
+        """The loop has had every batch."""
+        self._plan.finish()
+        self._meter.finish()
+        self._meter.is_complete = True
 
 
 class InProcessIterator(LoaderIterator):
