@@ -12,6 +12,7 @@ from shmloader._transport import Job
 
 from . import batch_info, collate
 from .batch_info import Fields
+from .numpy_collation import numpy_collate
 from .spare_storages import SpareStorages
 
 
@@ -57,9 +58,9 @@ class CallerHost:
     stop_flag: Sequence[int] = b"\0"
     has_warned_of_threads = False
 
-    def __init__(self, owner: int = 0) -> None:
-        """`owner` stands for the loader, whose epochs may reuse each other's memory."""
-        spare = SpareStorages(owner)
+    def __init__(self, job: Job, owner: int = 0) -> None:
+        """`owner` is the id of the loader, whose epochs may reuse each other's memory."""
+        spare = SpareStorages(owner, for_arrays=job.collate_fn is numpy_collate)
         self.lender: native.Lender = native.Lender(spare) if AVAILABLE else _NoLender()  # type: ignore[assignment]
 
     def warn_of_threads(self) -> None:
@@ -89,7 +90,7 @@ class NestedHost(CallerHost):
     """The caller is another loader's worker. To our dataset, it is our loader's only worker."""
 
     def __init__(self, job: Job, seed: int) -> None:
-        super().__init__()
+        super().__init__(job)
         self._info = torch_private.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=job.dataset)
         outer = torch_private.swap_worker_info(self._info)
         try:

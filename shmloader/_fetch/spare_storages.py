@@ -60,12 +60,16 @@ _batch_numbers = itertools.count()
 
 
 class SpareStorages:
-    """One iterator's use of the kept storages. `owner` is a number that stands for its loader."""
+    """One iterator's use of the kept storages. `owner` is the id of its loader.
 
-    def __init__(self, owner: int = 0) -> None:
-        self._number = owner
+    `.numpy()` fixes a storage's size for good, and a tensor over that storage could not be resized.
+    So it is reused only `for_arrays`: by an iterator whose batches hold no tensors.
+    """
+
+    def __init__(self, owner: int = 0, for_arrays: bool = False) -> None:
+        self._owner, self._for_arrays = owner, for_arrays
         self._most_batches = _BATCHES_AT_FIRST
-        weakref.finalize(self, _forget, self._number).atexit = False
+        weakref.finalize(self, _forget, self._owner).atexit = False
 
     def take(self, sizes: tuple[int, ...]) -> list[torch.UntypedStorage]:
         """Storages of exactly these sizes, for one batch."""
@@ -79,7 +83,7 @@ class SpareStorages:
 
     def _take(self, sizes: tuple[int, ...], now: int) -> list[torch.UntypedStorage]:
         while _let_go:
-            if (last := _let_go.pop()).owner == self._number and last.take_hold():
+            if (last := _let_go.pop()).owner == self._owner and last.take_hold():
                 _kept.append(last)
         free = self._sweep(sizes, now)
         storages = []
@@ -92,9 +96,9 @@ class SpareStorages:
                     _kept.append(kept)
             else:
                 free.remove(kept)
-                if kept.owner == self._number:
+                if kept.owner == self._owner:
                     self._most_batches = _BATCHES_AT_MOST
-            kept.owner, kept.last_used = self._number, now
+            kept.owner, kept.last_used = self._owner, now
             storages.append(kept.storage)
         return storages
 
@@ -102,7 +106,7 @@ class SpareStorages:
         """Lets go of what will not serve again, and returns what can serve now."""
         free, staying = [], []
         for kept in list(_kept):
-            is_own = kept.owner == self._number
+            is_own = kept.owner == self._owner
             if now - kept.last_used > _FORGOTTEN_AFTER_BATCHES:
                 continue
             if kept.size not in sizes:
@@ -110,8 +114,7 @@ class SpareStorages:
                     staying.append(kept)
             elif not kept.is_free():
                 staying.append(kept)
-            # `.numpy()` fixes a storage's size for good. Only its own loop gets that one again.
-            elif kept.is_as_made() and (is_own or kept.storage.resizable()):
+            elif kept.is_as_made() and (self._for_arrays or kept.storage.resizable()):
                 staying.append(kept)
                 free.append(kept)
         _kept[:] = staying
@@ -119,7 +122,7 @@ class SpareStorages:
 
     def rest(self) -> None:
         """An idle loader keeps nothing."""
-        _forget(self._number)
+        _forget(self._owner)
 
 
 def _forget(owner: int) -> None:

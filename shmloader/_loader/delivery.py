@@ -51,7 +51,17 @@ class Delivery:
             plan.failed(task.batch_index, task.worker)
             return True
         if answer.kind != EMPTY:
-            meter.count(asked_at, task.batch_index, task.worker, answer)
+            meter.count(
+                asked_at,
+                task.batch_index,
+                task.worker,
+                answer.seconds,
+                answer.timing,
+                answer.nbytes,
+            )
+            meter.pin_s += answer.pin_s
+            if answer.transforms:
+                meter.transforms.add(answer.transforms)
             if answer.seconds > meter.slow_s:
                 self._note_slow(task, answer)
         # Last, because a state that is saved before this must still have the batch to come.

@@ -15,7 +15,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
@@ -33,6 +33,7 @@ from .stats import setup_of
 
 # As with workers, two batches at least are on their way while the loop has one.
 _LEAST_AHEAD = 3
+_count_bytes: Callable[[Any], int] = native.count_bytes if AVAILABLE else lambda batch: 0
 
 
 class LoaderIterator(torch_private.BaseIterator):
@@ -55,8 +56,57 @@ class LoaderIterator(torch_private.BaseIterator):
         self._meter.is_complete = True
 
 
+class PlainIterator(LoaderIterator):
+    """For a loader with no workers and no option: draws indices, fetches the batch, counts it."""
+
+    def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
+        super().__init__(loader)
+        self._shard_in_place()
+        self._open_epoch(loader, plan, workers=0)
+        job = self._job(None)
+        self._host = CallerHost(job, id(resources_of(loader)))
+        self._runner = BatchRunner(job, plan.start(0), self._host)
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        PlainIterator.__init__(self, loader, plan_epoch(loader))
+
+    def _next_data(self) -> Any:
+        asked_at, meter, runner = perf_counter(), self._meter, self._runner
+        if (task := next(self._plan.tasks, None)) is None:
+            self._stop()
+        batch_index, indices = task
+        if self._is_iterable:
+            batch_index = self._plan.next_batch_index(0)
+
+        began_at = perf_counter()
+        meter.begin_making(began_at)
+        try:
+            kind, batch = runner.produce(batch_index, indices, None)
+        except Exception as error:
+            _explain(error, runner, indices, has_threads=False)
+            raise_error(Answer(ERROR, batch_index, value=error))
+        seconds = perf_counter() - began_at
+        timing = meter.end_making(began_at, seconds, runner.collate_s)
+        if kind == END:
+            self._stop()
+
+        meter.count(asked_at, batch_index, 0, seconds, timing, _count_bytes(batch))
+        if seconds > meter.slow_s:
+            meter.note_slow(seconds, batch_index, 0, None if self._is_iterable else indices)
+        return batch
+
+    def _stop(self) -> NoReturn:
+        self._close_epoch()
+        self._host.lender.rest()  # An idle loader keeps no memory.
+        raise StopIteration
+
+
 class InProcessIterator(LoaderIterator):
-    """With `num_workers > 0`, it runs inside another loader's worker, or "auto" has chosen it."""
+    """Loads in the training process, with pinning, options or a saved place.
+
+    It also serves a loader with `num_workers > 0` that runs inside another loader's worker, or
+    for which "auto" has chosen no workers.
+    """
 
     _host: CallerHost | None = None
 
@@ -76,7 +126,7 @@ class InProcessIterator(LoaderIterator):
         if loader.num_workers and multiprocessing.current_process().daemon:
             self._host = self._host or NestedHost(job, int(self._base_seed))
             self._pin_memory = False
-        self._host = self._host or CallerHost(id(owned))
+        self._host = self._host or CallerHost(job, id(owned))
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
         to_device = ToDevice(device, from_workers=False) if device else None
         if to_device and to_device.has_streams:  # It pins for itself.
@@ -137,23 +187,24 @@ class InProcessIterator(LoaderIterator):
                 batch = torch_private.pin(batch)
                 meter.device_s += perf_counter() - began_at - seconds
         except Exception as error:
-            self._explain(error, task)
+            _explain(error, runner, task.indices(), has_threads=self._threads is not None)
             return Answer(ERROR, task.id, value=error)
         except BaseException:
             if runner.managed:  # No more samples start unless the loop goes on.
                 runner.managed.cancel()
             raise
-        nbytes = native.count_bytes(batch) if AVAILABLE else 0
+        nbytes = _count_bytes(batch)
         snapshot = snapshot and copy.deepcopy(snapshot)
         return Answer(kind, task.id, None, seconds, nbytes, timing, 0, batch, snapshot, bad)
 
-    def _explain(self, error: Exception, task: Task) -> None:
-        """A plain error is as in stock, whose traceback shows the sample."""
-        is_plain = not (self._threads or isinstance(error, StopIteration))
-        with contextlib.suppress(Exception):
-            note = self._runner.explain(error, task.indices(), only_with_cure=is_plain)
-            if note and note not in (notes := getattr(error, "__notes__", [])):
-                vars(error)["__notes__"] = [*notes, note]
+
+def _explain(error: Exception, runner: BatchRunner, indices: Any, has_threads: bool) -> None:
+    """Adds a note with the cure, and with the dataset index if the traceback cannot show it."""
+    shows_sample = not (has_threads or isinstance(error, StopIteration))
+    with contextlib.suppress(Exception):
+        note = runner.explain(error, indices, only_with_cure=shows_sample)
+        if note and note not in (notes := getattr(error, "__notes__", [])):
+            vars(error)["__notes__"] = [*notes, note]
 
 
 def _as_it_is_now(work: tuple[int, Any, Any]) -> tuple[int, Any, Any]:

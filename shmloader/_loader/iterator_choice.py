@@ -14,7 +14,7 @@ from shmloader._base import AVAILABLE, torch_private
 from shmloader._stats import Meter
 
 from .epoch_plan import Planning, plan_epoch
-from .iterator import InProcessIterator
+from .iterator import InProcessIterator, PlainIterator
 from .options import NEEDS_PERSISTENCE, Options, lacks_persistence
 from .resources import resources_of
 
@@ -47,13 +47,14 @@ def _features_in_use(loader: DataLoader[Any]) -> list[str]:
     plans_its_own = (
         isinstance(loader, Planning) and type(loader)._plan_epoch != Planning._plan_epoch
     )
-    return names + ["StatefulDataLoader"] * plans_its_own
+    return [*names, "StatefulDataLoader"] if plans_its_own else names
 
 
 def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: Meter) -> Any:
     """For a subclass's own `_get_iterator`. `before` is the meter from before it was called."""
     needs = _features_in_use(loader)
-    needs += ["initial_ring_bytes"] * (Options.of(loader).initial_ring_bytes is not None)
+    if Options.of(loader).initial_ring_bytes is not None:
+        needs.append("initial_ring_bytes")
 
     def look() -> None:
         if needs and resources_of(loader).meter is before:
@@ -91,6 +92,8 @@ def _warn_if_workers_do_not_persist(loader: DataLoader[Any]) -> None:
 def open_iterator(loader: DataLoader[Any]) -> Any:
     _warn_if_workers_do_not_persist(loader)
     tuner = resources_of(loader).tune(loader)
+    if not (loader.num_workers or loader.timeout or loader.pin_memory or _features_in_use(loader)):
+        return PlainIterator(loader, plan_epoch(loader))
     if loader.num_workers == 0 or (tuner and tuner.in_process_reason):
         return InProcessIterator(loader, plan_epoch(loader))
     loader.check_worker_number_rationality()

@@ -15,7 +15,7 @@ from weakref import WeakMethod
 
 from shmloader._base import fields, machine
 from shmloader._datasets import stores_behind
-from shmloader._transport import Answer, Clocks
+from shmloader._transport import Clocks
 
 from .facts import CacheStats, Setup
 from .trace import KEPT_BATCHES
@@ -133,9 +133,17 @@ class Meter:
             return [Clocks(self._making_s - self._collate_s, self._collate_s)]
         return self._times
 
-    def count(self, asked_at: float, batch_index: int, worker: int, answer: Answer) -> None:
+    def count(
+        self,
+        asked_at: float,
+        batch_index: int,
+        worker: int,
+        seconds: float,
+        timing: Any,
+        nbytes: int,
+    ) -> None:
+        """Counts a batch that the loop gets. The last three arguments are as in an `Answer`."""
         now = self.last_at = perf_counter()
-        seconds, timing = answer.seconds, answer.timing
         if self.first is None:
             self.first = self.epoch, batch_index, worker, self.began_at, now, seconds, timing
             self.first_at, self.before_first = now, (self.starved_s, self.device_s)
@@ -147,10 +155,7 @@ class Meter:
         if now >= self._cpu_due_at:
             self.cpu_last, self._cpu_due_at = (process_time(), now), now + _CPU_READING_EVERY_S
         self.batches[worker] += 1
-        self.nbytes += answer.nbytes
-        self.pin_s += answer.pin_s
-        if answer.transforms:
-            self.transforms.add(answer.transforms)
+        self.nbytes += nbytes
 
     def note_slow(self, seconds: float, batch_index: int, worker: int, indices: Any) -> None:
         """For a batch that took longer than `slow_s`."""

@@ -98,6 +98,17 @@ def test_without_workers_reused_memory_shows_no_trace_of_its_last_batch():
         changes[number % len(changes)](batch)
 
 
+@pytest.mark.parametrize("name", ["gathered", "collated"])
+def test_without_workers_numpy_of_one_batch_leaves_later_batches_resizable(name):
+    loader = IN_PROCESS[name]()
+    for _ in range(2):
+        for number, batch in enumerate(loader):
+            if number % 3:
+                assert is_filled(batch.resize_(2 * SIZE, batch.shape[1])[:SIZE], number, SIZE)
+            else:
+                batch.numpy()
+
+
 def test_without_workers_a_weak_reference_never_leads_to_another_batch():
     references = []
     for batch in DataLoader(TABLE, SIZE):
@@ -126,9 +137,9 @@ def test_without_workers_a_batch_is_resizable_and_private_across_a_fork(name):
 def test_large_batches_take_no_fresh_pages(collate):
     rows = [torch.ones(1 << 20)] * 120
     batches = iter(DataLoader(rows, 10, collate_fn=collate))
-    assert [np.asarray(batch)[-1, -1] for batch in itertools.islice(batches, 4)] == [1] * 4
+    assert [batch[-1, -1].item() for batch in itertools.islice(batches, 4)] == [1] * 4
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    assert [np.asarray(batch)[-1, -1] for batch in batches] == [1] * 8
+    assert [batch[-1, -1].item() for batch in batches] == [1] * 8
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 2000  # Of 80,000 pages.
 
 
