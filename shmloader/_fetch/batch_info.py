@@ -17,7 +17,7 @@ class BatchInfo(NamedTuple):
     """The value from `batch_param_fn`, or None."""
 
 
-# Its fields. Few datasets ask for them, so the named tuple is made only then.
+# The fields of a BatchInfo. Few datasets ask for them, so the named tuple is made only then.
 Fields = tuple[int, int, Any, Any]
 
 

@@ -31,7 +31,7 @@ _PLAIN_OF_NUMPY: tuple[type, ...] = (np.ndarray, *np.sctypeDict.values())
 
 
 def redirect_into_ring() -> None:
-    """For worker processes only. Entries that the user put into torch's map stay."""
+    """Makes a worker's collation allocate in its ring. The user's entries in torch's map stay."""
     if not MAY_PATCH:
         return
     native.let_libraries_borrow()
@@ -44,7 +44,7 @@ def redirect_into_ring() -> None:
 
 
 def _stack(batch: Sequence[Any]) -> Any:
-    """None unless the samples are plain and alike."""
+    """Stacks the samples in native code. Returns None unless they are plain and alike."""
     if torch_private.modes_can_change_operators():
         return None
     return native.collate(False, lambda _: None, batch)
@@ -100,7 +100,7 @@ def _collate_arrays(samples: Any) -> Any:
 
 
 def _leaves_plain_types_alone(functions: dict[Any, Any]) -> bool:
-    """Libraries add entries for their own types, and users may replace torch's."""
+    """Whether torch's collate map treats plain types as stock does. Anyone may change that map."""
     ours = {
         _stack_tensors: torch_private.collate_tensors,
         _stack_arrays: torch_private.collate_arrays,

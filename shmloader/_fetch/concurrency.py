@@ -27,14 +27,14 @@ from .thread_safety import SampleWatch
 _GRACE_S = 1.0
 # and this long to get out of torch once they have been interrupted.
 _MOST_UNWINDING_S = 5.0
-# For the samples in hand at `close()` or a refusal. A thread that is stuck cannot be ended.
+# The longest wait for running samples at `close()` or a refusal. A stuck thread cannot be ended.
 _MOST_WAITING_S = 5.0
 _THREAD_NAME = "shmloader-fetch"
 _UNWATCHED = contextlib.nullcontext()
 
 
 class Call:
-    """One call of the dataset. One that was cancelled can be started again."""
+    """One call of the dataset. A cancelled call can be started again."""
 
     __slots__ = ("argument", "function", "future", "info", "runs_in", "watch")
 
@@ -53,7 +53,7 @@ class Call:
         return self.watch.sample() if self.watch and self.watch.is_watching else _UNWATCHED
 
     async def finish(self, coroutine: Any) -> Any:
-        """Takes the one that a wrapper, such as ConcatDataset, has passed on."""
+        """Awaits the coroutine that a wrapper, such as ConcatDataset, has passed on."""
         with self.watched():
             return await coroutine
 
@@ -82,7 +82,8 @@ class _Permits:
         self.for_threads, self.for_tasks = threading.Semaphore(limit), asyncio.Semaphore(limit)
 
 
-# By process, dataset and limit, because an abandoned epoch's last calls run beside the next one's.
+# Permits are shared by process, dataset and limit, because an abandoned epoch's last calls run
+# beside the next epoch's first.
 _permits: weakref.WeakValueDictionary[tuple[int, ...], _Permits] = weakref.WeakValueDictionary()
 _executors: weakref.WeakSet[Executor] = weakref.WeakSet()
 
@@ -192,9 +193,9 @@ class Executor:
         self._queue.put(None)
 
     def wait_for_calls(self, since: float, seconds: float | None = None) -> None:
-        """Or they would still draw, seed and write while the program goes on to something else.
+        """Waits for running calls, which would otherwise draw, seed and write behind the program.
 
-        It takes no lock, because an interrupt may have left a future's held.
+        It takes no lock, because an interrupt may have left a future's lock held.
         """
         if threading.current_thread().name in (_THREAD_NAME, event_loop.THREAD_NAME):
             return  # A sample would wait for itself.
@@ -204,7 +205,7 @@ class Executor:
 
 
 def _own_executors() -> list[Executor]:
-    """A forked child has its parent's too, but not their threads."""
+    """Returns this process's executors. A forked child has its parent's too, without threads."""
     return [each for each in list(_executors) if each._pid == os.getpid()]
 
 

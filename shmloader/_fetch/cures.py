@@ -39,7 +39,7 @@ _DAMAGED = re.compile(
 
 
 def for_loading(error: Exception, job: Job, skips: bool) -> str:
-    """`skips` says that `max_bad_samples` is set already."""
+    """Returns the cure for an error in the dataset. `skips` says that `max_bad_samples` is set."""
     text = f"{type(error).__name__}: {error}"
     skip = _SKIP_IN_STREAM if job.is_iterable else _SKIP
     or_skip = "" if skips else f" To leave such samples out, {skip}."
@@ -87,7 +87,7 @@ def _is_position_taken_for_label(error: KeyError) -> bool:
 
 
 def for_collating(error: Exception, job: Job, samples: Any, indices: Any) -> str:
-    """`indices` is None for an iterable dataset."""
+    """Returns the cure for an error in collating. `indices` is None for an iterable dataset."""
     text = str(error)
     if "'coroutine'" in text:
         return _ASYNC
@@ -109,7 +109,7 @@ def for_collating(error: Exception, job: Job, samples: Any, indices: Any) -> str
 
 
 def _leaves(sample: Any) -> dict[str, Any]:
-    """As the default collate sees them: to it, a dataclass is a leaf, and an empty list is none."""
+    """Returns the leaves as the default collate sees them: a dataclass is one, `[]` is none."""
     found = fields.fields(sample, "sample", is_leaf=dataclasses.is_dataclass)
     return {path: leaf for path, leaf in found if not isinstance(leaf, (Mapping, list, tuple))}
 

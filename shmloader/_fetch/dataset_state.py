@@ -25,7 +25,7 @@ def is_hugging_face(obj: object) -> bool:
 
 
 def omits_buffer(dataset: object) -> bool:
-    """A Hugging Face stream that is shuffled would lose the samples in its buffer."""
+    """Whether it is a shuffled Hugging Face stream, whose state lacks its buffer's samples."""
 
     def is_buffer(part: object) -> bool:
         return type(part).__name__ == "BufferShuffledExamplesIterable"
@@ -38,9 +38,9 @@ def load(obj: Any, state: Any) -> None:
 
 
 def load_finished(obj: Any, state: Any) -> None:
-    """Loads a state that was taken after a whole pass, so that the next `iter()` starts anew.
+    """Loads a state that was taken after a whole epoch, so that the next `iter()` starts anew.
 
-    Some objects rewind when they end. Others resume at their end, and give one empty pass first.
+    Some objects rewind when they end. Others resume at their end, and give one empty epoch first.
     """
     load(obj, state)
     try:
@@ -49,19 +49,19 @@ def load_finished(obj: Any, state: Any) -> None:
     except StopIteration:
         return
     except Exception:
-        pass  # There was a sample. If it is really faulty, the pass will say so.
+        pass  # There was a sample. If it is really faulty, the epoch will say so.
     load(obj, state)
 
 
 def copy_of_indices(indices: Any) -> Any:
-    """A sampler may fill the same container again for its next batch."""
+    """Copies a batch's indices, because a sampler may refill the same container."""
     if isinstance(indices, torch.Tensor):
         return indices.clone()
     return copy.copy(indices) if isinstance(indices, (list, dict, deque, np.ndarray)) else indices
 
 
 def capture(dataset: Any, stream: Any, ended: bool) -> dict[str, Any] | None:
-    """The snapshot shares memory with the dataset. None if there is nothing to save."""
+    """Returns a snapshot, which shares memory with the dataset, or None if it has no state."""
     snapshot: dict[str, Any] = {}
     if is_stateful(dataset):
         snapshot["dataset"] = dataset.state_dict()
@@ -71,7 +71,7 @@ def capture(dataset: Any, stream: Any, ended: bool) -> dict[str, Any] | None:
 
 
 def restore_dataset(dataset: Any, snapshot: dict[str, Any] | None) -> bool:
-    """Comes before `iter(dataset)`. Returns whether the pass that is resumed had read all of it."""
+    """Loads a snapshot before `iter(dataset)`. Returns whether the saved epoch had read it all."""
     _forget_resume_point(dataset)
     if snapshot is None:
         return False
@@ -90,7 +90,7 @@ def restore_iterator(stream: Any, snapshot: dict[str, Any] | None) -> None:
 
 
 def _forget_resume_point(dataset: Any) -> None:
-    """A Hugging Face dataset would start every later pass from the state that we gave it."""
+    """A Hugging Face dataset would start every later epoch from the state that we gave it."""
     if id(dataset) in _restored:
         _restored.remove(id(dataset))
         for part in object_graph.find_all(dataset, is_hugging_face).values():

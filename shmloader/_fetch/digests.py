@@ -20,7 +20,7 @@ Digest = dict[str, int]  # A CRC-32 for each field.
 
 _VALUES = (int, float, str, np.generic, np.ndarray, torch.Tensor)
 _MOST_FIELDS = 16
-_MOST_VALUES = 128  # Of one field in one batch.
+_MOST_VALUES = 128  # How many values of one field in one batch are read.
 
 
 def extend(earlier: Digest, batch: Any) -> Digest:
@@ -34,7 +34,7 @@ def extend(earlier: Digest, batch: Any) -> Digest:
 
 
 def extend_by_indices(crc: int, indices: Any, version: int = 4) -> int:
-    """Takes what a sampler gives for one batch, and the version of the state that it is for."""
+    """Adds one batch's indices to `crc`, in the way of that `version` of the state's format."""
     try:
         numbers = indices if type(indices) is list else [indices]
         return zlib.crc32(struct.pack(f"{len(numbers)}q", *numbers), crc)
@@ -54,7 +54,7 @@ def extend_by_indices(crc: int, indices: Any, version: int = 4) -> int:
 
 
 def of_attributes(root: Any) -> Digest:
-    """Of the numbers, text and arrays that an object holds, and the first items of its lists."""
+    """Checksums the numbers, text and arrays in an object, and the first items of its lists."""
     return {
         path: zlib.crc32(_sample_of(part))
         for path, part in _attributes(root)
@@ -74,7 +74,10 @@ def _attributes(root: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _sample_of(leaf: Any) -> bytes:
-    """Equal in any process. It reads no tensor through NumPy, which would fix its size."""
+    """Returns some of a leaf's values, as bytes that are equal in any process.
+
+    It reads no tensor through NumPy, which would fix the size of its storage.
+    """
     with contextlib.suppress(Exception):
         if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic)):
             flat = leaf.reshape(-1)

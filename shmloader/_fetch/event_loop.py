@@ -50,7 +50,7 @@ _loops: dict[int, _Loop] = {}  # By pid, because a fork has no such thread.
 
 
 def current() -> _Loop:
-    """One for the process's life, because a dataset's client sessions belong to their loop."""
+    """Returns the process's one event loop, to which a dataset's client sessions belong."""
     if (pid := os.getpid()) not in _loops:
         if _loops.setdefault(pid, loop := _Loop()) is not loop:
             loop.call_soon_threadsafe(loop.stop)
@@ -77,7 +77,7 @@ def hold_until_done(dataset: Any, tasks: set[futures.Future[None]]) -> None:
 
 @atexit.register
 def _close() -> None:
-    """A closed loop refuses work. One whose thread has been frozen would accept it, for ever."""
+    """Closes the loop at exit. With its thread frozen, it would accept work and never run it."""
     if loop := _loops.get(os.getpid()):
         loop.call_soon_threadsafe(loop.stop)
         loop.thread.join(1)

@@ -17,7 +17,7 @@ from .spare_storages import SpareStorages
 
 
 class WorkerHost:
-    """The process is ours: its generators may stay as a batch leaves them."""
+    """Loads in a worker, whose global generators may stay as a batch leaves them."""
 
     is_concurrent = False
 
@@ -28,7 +28,7 @@ class WorkerHost:
         collate.redirect_into_ring()
 
     def enter(self, info: Fields, seed_key: tuple[int, ...] | None) -> Any:
-        """Comes before a batch. Returns what `leave` needs after it."""
+        """Sets a batch's info and seeds. Returns what `leave` needs after the batch."""
         if self.is_concurrent:  # A thread that the dataset starts may be another batch's.
             batch_info.in_context.set(info)
         else:
@@ -43,7 +43,7 @@ class WorkerHost:
 
 
 class _NoLender:
-    """Where there is no extension."""
+    """Stands in for `native.Lender` on a platform without the extension."""
 
     def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         return function(argument)
@@ -53,7 +53,7 @@ class _NoLender:
 
 
 class CallerHost:
-    """The process is the user's, so a batch leaves no trace in it."""
+    """Loads in the user's process, and restores whatever a batch's seeding changed there."""
 
     stop_flag: Sequence[int] = b"\0"
     has_warned_of_threads = False
@@ -87,7 +87,7 @@ class CallerHost:
 
 
 class NestedHost(CallerHost):
-    """The caller is another loader's worker. To our dataset, it is our loader's only worker."""
+    """Loads inside another loader's worker, which our dataset sees as our loader's only worker."""
 
     def __init__(self, job: Job, seed: int) -> None:
         super().__init__(job)

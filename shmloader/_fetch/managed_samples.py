@@ -29,7 +29,7 @@ _NOT_THE_SAMPLES_FAULT = (CannotCall, NotRepeatable, UnsafeOnThreads)
 
 
 class ManagedSamples(MapSamples):
-    """`load` takes batches in the order in which `prefetch` was given them, if it was."""
+    """If `prefetch` is used, `load` must get the batches in the same order."""
 
     def __init__(self, job: Job, start: Start, stop_flag: Sequence[int]) -> None:
         super().__init__(job, start.snapshot, stop_flag)
@@ -51,11 +51,11 @@ class ManagedSamples(MapSamples):
         )
         self._watch: SampleWatch | None = None
         self._seeded_threads = start.concurrency if start.seed_key else 0
-        self._may_have_drawn = start.seed_key is not None  # This thread, since the watch began.
+        self._may_have_drawn = start.seed_key is not None  # This thread may have drawn numbers.
         self._ahead: deque[tuple[Any, list[Call]]] = deque()
         self._in_hand: list[Call] = []
         self._failed_at: list[Any] = []
-        self.bad: list[tuple[Any, Failure]] = []  # Of the last batch, with their indices.
+        self.bad: list[tuple[Any, Failure]] = []  # The last batch's bad indices and errors.
         self._is_closed = False
         self.while_waiting: Callable[[], None] | None = None
 
@@ -140,7 +140,7 @@ class ManagedSamples(MapSamples):
             return [sample for single in singles for sample in single]
 
     def _attempt(self, index: Any, call: Call) -> tuple[Any, bool]:
-        """The sample and True, or None and False if it is left out."""
+        """Returns the sample and True, or None and False if the sample is left out."""
         try:
             sample = self._result(call)
         except Exception as error:
@@ -173,7 +173,7 @@ class ManagedSamples(MapSamples):
         if watch and watch.is_watching:
             watch.judge()
         if watch and watch.hazard:
-            if self.executor and not self.while_waiting:  # A worker's cannot disturb the program.
+            if self.executor and not self.while_waiting:  # A worker's threads disturb nobody.
                 self.executor.wait_for_calls(since=time.monotonic())
             raise UnsafeOnThreads(watch.hazard)
         if type(result) is Unfinished:
@@ -198,11 +198,11 @@ class ManagedSamples(MapSamples):
             try:
                 return call.future.result()
             except futures.CancelledError:
-                if not call.future.cancelled():  # It is the dataset's own.
+                if not call.future.cancelled():  # The dataset itself raised CancelledError.
                     raise
 
     def _restart_if_cancelled(self, call: Call, executor: Executor) -> None:
-        """The loop has gone on after an interrupt or a timeout."""
+        """Restarts the cancelled calls, when the loop goes on after an interrupt or a timeout."""
         if call.future.cancelled():
             if self._is_closed:
                 raise CannotCall("This DataLoader was closed while it waited for a batch.")
@@ -233,7 +233,7 @@ class ManagedSamples(MapSamples):
             )
 
     def finish(self) -> None:
-        """For a worker that is about to exit. It waits for earlier epochs' calls too."""
+        """Waits for all calls, those of earlier epochs too, before a worker exits."""
         self.close(wait=True)
         wait_for_closed_executors(async_too=True)
 
@@ -252,7 +252,7 @@ class ManagedSamples(MapSamples):
 
 
 def _read_unbatched(dataset: Any, index: Any) -> Any:
-    """Only here does a Subset take an index that is a list for a batch."""
+    """Reads a sample with no batch sampler, where a Subset takes a list index for a batch."""
     return dataset[index] if isinstance(index, list) else begin_read(dataset, index)
 
 
@@ -265,7 +265,7 @@ def _is_lack_of_memory(error: Exception) -> bool:
 
 
 def _drop_frames(error: BaseException | None) -> None:
-    """They lead back to the error's future, a cycle that would keep the batch and the iterator."""
+    """Drops tracebacks, whose cycle through the future would keep the batch and the iterator."""
     if error is not None and error.__traceback__ is not None:
         error.__traceback__ = None
         _drop_frames(error.__cause__)

@@ -26,7 +26,7 @@ Outcome = tuple[int, Any, Any, Sequence[tuple[Any, Any]]]
 
 
 def runs_no_user_code(dataset: Any, collate_fn: Any) -> bool:
-    """Then nothing can tell whether a batch was made in a worker."""
+    """Whether a batch is only rows of tables, so that nothing can tell which process made it."""
     return NativeCollate.replacing(collate_fn) is not None and tables.is_all_tables(dataset)
 
 
@@ -42,11 +42,11 @@ class BatchRunner:
             self._may_gather = tables.is_all_tables(job.dataset)
         self.managed: ManagedSamples | None = None
         self._failed_on: list[Any] = []
-        self.collate_s = 0.0  # Of the last batch.
+        self.collate_s = 0.0  # The time that the last batch took to collate.
         self._warns = start.warns_of_threads and isinstance(host, CallerHost)
         self._held: seeding.HeldGenerators | None = None
         self._held_paths: set[str] = set()
-        self._may_make_generators = start.seeds_held  # Until its first batch.
+        self._may_make_generators = start.seeds_held  # True until the first batch is made.
         if start.seeds_held:
             self._find_held()
         self._stream: Stream | None = None
@@ -57,10 +57,10 @@ class BatchRunner:
             self.open(start.snapshot)
 
     def _find_held(self) -> bool:
-        """Returns whether it has found a generator that is new."""
+        """Finds the generators that the dataset and collate hold. Returns whether any is new."""
         job = self._job
         held = rng.held_by(dataset=job.dataset, collate=job.collate_fn)
-        if dataset_state.is_stateful(job.dataset):  # It saves its own.
+        if dataset_state.is_stateful(job.dataset):  # The dataset saves its own generators.
             held = {path: each for path, each in held.items() if path.startswith("collate")}
         if held.keys() <= self._held_paths:
             return False
@@ -70,10 +70,10 @@ class BatchRunner:
     def open(
         self, snapshot: dict[str, Any] | None, after_loading: Callable[[], None] | None = None
     ) -> None:
-        """Starts to read the dataset. `after_loading` comes before an iterable one's `__iter__`."""
+        """Starts to read the dataset. `after_loading` runs before an IterableDataset's `iter`."""
         job, start, host = self._job, self._start, self._host
         seed_key = None
-        if start.seed_key and job.is_iterable:  # It may shuffle as it starts.
+        if start.seed_key and job.is_iterable:  # The dataset may shuffle in `__iter__`.
             seed_key = (*start.seed_key, -1 - start.worker)
         vars(self).pop("_samples", None)  # An earlier iterator must end before a state is loaded.
         self._samples: MapSamples | IterableSamples
@@ -97,7 +97,7 @@ class BatchRunner:
                 self.managed.prefetch((self._start.epoch, batch_index, indices, param))
 
     def run(self, batch_index: int, indices: Any, param: Any, load: Load | None = None) -> Outcome:
-        """`load` replaces the usual way of loading the samples."""
+        """Makes one batch. `load`, if given, replaces the usual way of loading the samples."""
         if self._warns:
             self._host.warn_of_threads()  # type: ignore[union-attr]
         if self._stream:
@@ -107,7 +107,7 @@ class BatchRunner:
         if self._may_make_generators:
             self._may_make_generators = False
             may_repeat = not (self.managed or self._start.snapshot_every or load)
-            if may_repeat and self._find_held():  # The batch drew from one that was not seeded.
+            if may_repeat and self._find_held():  # The batch drew from an unseeded generator.
                 del batch
                 kind, batch = self._produce_seeded(batch_index, indices, param, load)
         snapshot = self.snapshot(at_end=False) if self._start.snapshot_every else None
@@ -126,6 +126,7 @@ class BatchRunner:
     def produce(
         self, batch_index: int, indices: Any, param: Any, load: Load | None = None
     ) -> tuple[int, Any]:
+        """Loads and collates a batch. Returns BATCH and the batch, or EMPTY or END and None."""
         job, start, host = self._job, self._start, self._host
         self.collate_s, self._failed_on = 0.0, []
         info = start.epoch, batch_index, None if job.is_iterable else indices, param

@@ -31,14 +31,14 @@ def loads_in_bulk(dataset: Any) -> bool:
 
 
 def read_subset(dataset: Any, index: Any) -> Any:
-    """Subset's own `__getitem__` would take an index that is a list for a batch."""
+    """Reads one sample. Subset's own `__getitem__` would take a list index for a batch."""
     while type(dataset) is Subset:
         dataset, index = dataset.dataset, dataset.indices[index]
     return dataset[index]
 
 
 class MapSamples:
-    """No sample is begun once the first item of `stop_flag` is set."""
+    """Reads a map-style dataset. It begins no sample once `stop_flag[0]` is set."""
 
     iterator = None
 
@@ -74,7 +74,7 @@ class MapSamples:
 
 
 class IterableSamples:
-    """`load` raises StopIteration at the end."""
+    """Reads an iterable dataset. `load` raises StopIteration at its end."""
 
     def __init__(
         self,

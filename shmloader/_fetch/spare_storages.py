@@ -1,6 +1,6 @@
 """Reuses the memory of large batches in the caller's process: fresh pages cost more than the copy.
 
-The storages are torch's own. We keep a reference to a few, and hand one out again once ours is the
+The storages are torch's own. We keep a reference to a few, and reuse a storage once ours is the
 only reference left.
 """
 
@@ -14,8 +14,8 @@ import torch
 
 from shmloader._base import torch_private
 
-# A loop holds one batch while the next is made. One that looks ahead, or zips two loaders, holds
-# more; and one that has not let go of any yet may be keeping them all.
+# A loop holds one batch while the next is made, and more if it looks ahead or zips two loaders.
+# A loop that has dropped no batch yet may be keeping them all.
 _BATCHES_AT_FIRST, _BATCHES_AT_MOST = 2, 4
 _FORGOTTEN_AFTER_BATCHES = 8
 
@@ -34,7 +34,7 @@ class _Kept:
         del self.storage
 
     def take_hold(self) -> bool:
-        """After `let_go`. False if the storage has been freed since."""
+        """Undoes `let_go`. Returns False if the storage has been freed since."""
         if (storage := self._find()) is not None:
             self.storage = storage
         return storage is not None
@@ -44,7 +44,7 @@ class _Kept:
         return all(torch_private.holders(self.storage) == self._when_free for _ in range(2))
 
     def is_as_made(self) -> bool:
-        """`resize_` and `share_memory_` give a storage other memory."""
+        """Whether the storage is untouched by `resize_`, `share_memory_`, notes and weakrefs."""
         storage = self.storage
         is_in_place = (storage.data_ptr(), storage.nbytes()) == (self._address, self.size)
         is_known = vars(storage) or weakref.getweakrefcount(storage)
@@ -53,7 +53,7 @@ class _Kept:
 
 # One list for the process, so that iterators which are left in mid-epoch do not add up.
 _kept: list[_Kept] = []
-# Those of the epoch that ended last, without a reference. The loop may still hold its last batch.
+# Weak references to the storages of the last epoch. The loop may still hold its last batch.
 _let_go: list[_Kept] = []
 _lock = threading.Lock()
 _batch_numbers = itertools.count()
@@ -72,7 +72,7 @@ class SpareStorages:
         weakref.finalize(self, _forget, self._owner).atexit = False
 
     def take(self, sizes: tuple[int, ...]) -> list[torch.UntypedStorage]:
-        """Storages of exactly these sizes, for one batch."""
+        """Returns storages of exactly these sizes, for one batch."""
         # Never wait: this may be a signal handler, or the child of a fork.
         if not _lock.acquire(blocking=False):
             return [_new_storage(size) for size in sizes]
@@ -103,7 +103,7 @@ class SpareStorages:
         return storages
 
     def _sweep(self, sizes: tuple[int, ...], now: int) -> list[_Kept]:
-        """Lets go of what will not serve again, and returns what can serve now."""
+        """Drops the storages that will not be reused, and returns the storages that are free."""
         free, staying = [], []
         for kept in list(_kept):
             is_own = kept.owner == self._owner
@@ -121,12 +121,12 @@ class SpareStorages:
         return sorted(free, key=lambda kept: -kept.last_used)  # The latest may be in the cache.
 
     def rest(self) -> None:
-        """An idle loader keeps nothing."""
+        """Drops this loader's storages, so that an idle loader keeps no memory."""
         _forget(self._owner)
 
 
 def _forget(owner: int) -> None:
-    if not _lock.acquire(blocking=False):  # Then they are forgotten within a few batches.
+    if not _lock.acquire(blocking=False):  # `_sweep` drops them within a few batches.
         return
     try:
         if own := [kept for kept in _kept if kept.owner == owner]:

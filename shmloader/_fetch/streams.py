@@ -30,20 +30,20 @@ class Runner(Protocol):
 class StreamStart(NamedTuple):
     """What a StatefulDataLoader adds to `Start` for an iterable dataset."""
 
-    seeds: list[int] | None  # Of the global generators, if it loads in the user's process.
+    seeds: list[int] | None  # For the global generators, if the stream runs without workers.
     lasts: bool  # Whether the worker lives on into the next epoch.
-    generators: dict[str, str]  # The states in which such a worker ended the last epoch.
+    generators: dict[str, str]  # The generator states in which such a worker ended the last epoch.
     # The rest is for a resume.
     origin: Snapshot | None  # The dataset as the epoch found it.
     delivered: int  # How many batches the loop has had.
-    digest: digests.Digest | None  # Of those batches.
+    digest: digests.Digest | None  # The checksums of the delivered batches.
     num_workers: int
     placeholders: Any  # What the sampler gives for each batch.
-    params: dict[int, Any]  # By batch index.
+    params: dict[int, Any]  # The results of `batch_param_fn`, by batch index.
 
 
 class Stream:
-    """`begin` comes first. Then `next` makes each batch, with a report for the loader's state."""
+    """Call `begin` first. Then `next` makes each batch, with a report for the loader's state."""
 
     def __init__(self, job: Job, start: Start, is_in_worker: bool) -> None:
         self._job, self._start = job, start
@@ -51,7 +51,7 @@ class Stream:
         self._context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._plan.seeds and not is_in_worker:
             self._context = seeding.PrivateGenerators(self._plan.seeds)
-        # `batch_seed` sets the global ones for each batch, so they have no state to save.
+        # `batch_seed` seeds the global generators for each batch, so they have no state to save.
         self._owns_global = not start.seed_key and (is_in_worker or bool(self._plan.seeds))
         self._takes_snapshots = bool(start.snapshot_every) and not dataset_state.omits_buffer(
             job.dataset
@@ -59,7 +59,7 @@ class Stream:
         self._count = 0
         self._digest: digests.Digest = {}
         self._refusal: str | None = None
-        # Of a copy that lives on into the next epoch: before its first batch, and after it.
+        # Checksums of a dataset that outlives the epoch: before its first batch, and after it.
         self._attributes: list[digests.Digest] = []
         if (self._plan.lasts or not is_in_worker) and not dataset_state.is_stateful(job.dataset):
             self._attributes.append(digests.of_attributes(job.dataset))
@@ -90,7 +90,7 @@ class Stream:
         return kind, batch, report
 
     def _lasting_change(self) -> str | None:
-        """An attribute that changed as the stream started, and then stayed, unlike a position."""
+        """Names an attribute that changed as the stream started and then stayed: no position."""
         before, started = self._attributes
         now = digests.of_attributes(self._job.dataset)
         return next(
@@ -146,8 +146,8 @@ class Stream:
             if origin is None:
                 with contextlib.suppress(Exception):  # It may have no state until it has started.
                     origin = copy.deepcopy(dataset_state.capture(self._job.dataset, None, False))
-            yield previous, previous["generators"]  # It draws as it goes.
-            yield previous, {}  # It shuffles as it starts.
+            yield previous, previous["generators"]  # For a dataset that draws as it goes.
+            yield previous, {}  # For a dataset that shuffles as it starts.
         yield origin, {}
 
     def _open(self, runner: Runner, snapshot: Snapshot | None, generators: dict[str, str]) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset,
 # As in csrc/python/gather.cpp.
 _TABLE, _TABLES, _SUBSET, _CONCAT, _STACK = range(5)
 
-# Of each class that we see through: its kind, and the attributes that its methods read.
+# For each dataset class that we see through: its kind, and the attributes that its methods read.
 _CLASSES: dict[type, tuple[int, tuple[str, ...]]] = {
     TensorDataset: (_TABLES, ("tensors",)),
     Subset: (_SUBSET, ("dataset", "indices")),
@@ -24,7 +24,7 @@ def _is_torchs(method: Any) -> bool:
     return getattr(getattr(method, "__code__", None), "co_filename", "") == dataset.__file__
 
 
-# By `__getitem__`, unless it has been replaced: also the `__getitems__` that goes with it.
+# The same entries with each class's `__getitems__`, keyed by torch's own `__getitem__`.
 _BY_METHOD = {
     methods[0]: (*entry, methods[1])
     for cls, entry in _CLASSES.items()
@@ -39,7 +39,10 @@ _UNSIGNED_SCALARS = (
 
 
 def describe(data: Any) -> tuple[int, Any, Any] | None:
-    """Its kind and two parts, as they are now. None for a dataset that may do anything else."""
+    """Returns the kind of dataset, what it holds, and its indices or keys.
+
+    Returns None for a dataset that may do more than read rows.
+    """
     cls: Any = type(data)
     if cls is torch.Tensor:
         return _TABLE, (data,), None
@@ -83,7 +86,10 @@ def _are_tensors(tables: Any) -> bool:
 
 
 def _as_indices(indices: Any) -> Any:
-    """None unless each is surely an integer, or will be checked as it is read."""
+    """Returns a Subset's indices for the gather, or None if they may not all be integers.
+
+    The gather checks the items of a list or a tuple as it reads them.
+    """
     if type(indices) in (list, tuple, range):
         return indices
     if type(indices) is torch.Tensor and indices.dtype in (torch.int64, torch.int32):

@@ -22,7 +22,7 @@ import torch
 from shmloader._base import MAY_PATCH, Incomparable, digest, object_graph, rng
 
 _WATCHED_SAMPLES = 8
-_MOST_KEYS = 16  # Of a dict that may hold a sample's parameters.
+_MOST_KEYS = 16  # The size of the largest dict that is watched for a sample's parameters.
 _MOST_COMPARING_S = 0.01
 _SEEDING = {"seed", "manual_seed", "setstate", "set_state"}
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -43,7 +43,7 @@ class UnsafeOnThreads(ValueError):
 
 
 def declared_hazard(parts: list[Any]) -> str | None:
-    """Takes the objects whose code would run on threads."""
+    """Returns why a library calls one of `parts` unsafe on threads, or None."""
     marker = getattr(sys.modules.get("monai.transforms"), "ThreadUnsafe", None)
     if marker is None:
         return None
@@ -80,12 +80,12 @@ class SampleWatch:
         _numpy_seeding.start(self)
 
     def ignore_draws_so_far(self) -> None:
-        """For what the thread that collates has drawn."""
+        """Notes the generators' states, so that the collating thread's draws do not count."""
         self._states = [rng.capture(generator) for generator in self._generators]
 
     @contextlib.contextmanager
     def sample(self) -> Iterator[None]:
-        """Around a call of the dataset, on its thread or in its task."""
+        """Watches one call of the dataset. Enter it on that call's thread or in its task."""
         token = _watching.set(self)
         if sys.getprofile() is None:
             sys.setprofile(_note_call)
@@ -105,7 +105,7 @@ class SampleWatch:
             self.hazard = f"the dataset calls {function} on a generator that all threads share"
 
     def judge(self) -> None:
-        """Comes as each sample is taken, and sets `hazard`."""
+        """Sets `hazard` if the samples so far showed one. Call it as each sample is taken."""
         self._has_drawn |= not all(map(rng.is_at, self._generators, self._states))
         if not MAY_PATCH and not rng.is_at(np.random, self._states[rng.GLOBAL.index(np.random)]):
             self.hazard = (
@@ -130,7 +130,7 @@ class SampleWatch:
 
 
 def _attribute_dicts(found: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any], dict[Any, Any]]]:
-    """Each with a name, and with the values that it has now, or that its class supplies."""
+    """Yields each attribute dict's name, the dict, and a copy that includes class attributes."""
     for path, value in found.items():
         if type(value) is dict and len(value) <= _MOST_KEYS:
             yield path, value, dict(value)
@@ -140,7 +140,7 @@ def _attribute_dicts(found: dict[str, Any]) -> Iterator[tuple[str, dict[Any, Any
 
 
 def _unguarded_files(found: dict[str, Any]) -> dict[str, tuple[Any, int]]:
-    """With their offsets. A dataset that holds a lock is trusted to use it."""
+    """Returns open files and their offsets. A dataset that holds a lock is trusted to use it."""
     if any(type(value) in _LOCKS for value in found.values()):
         return {}
     files = {path: value for path, value in found.items() if type(value) is io.BufferedReader}
@@ -148,7 +148,7 @@ def _unguarded_files(found: dict[str, Any]) -> dict[str, tuple[Any, int]]:
 
 
 def _are_parameters(values: list[Any]) -> bool:
-    """Not a counter, nor a table that several threads have each set up on first use."""
+    """Whether an attribute's values vary by sample, unlike a counter or a lazily built table."""
     if all(type(value) in (int, float) for value in values) and values == sorted(values):
         return False
     try:
@@ -169,7 +169,7 @@ def _note_call(frame: Any, event: str, function: Any) -> None:
 
 
 class _NumpySeeding:
-    """A profile function cannot see NumPy's, so while there is a watch they are wrapped."""
+    """Wraps NumPy's seeding functions during a watch, because a profile function misses them."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

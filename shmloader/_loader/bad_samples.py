@@ -22,12 +22,12 @@ _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
 
 class BadSampleBudget:
-    """One epoch's."""
+    """Counts one epoch's bad indices."""
 
     def __init__(self, plan: EpochPlan, meter: Meter) -> None:
         self._plan, self._meter = plan, meter
         self._listed: set[Hashable] = set()  # The keys of the indices in the meter's list.
-        self._counted: set[Hashable] = set()  # The same, less those whose batch raised.
+        self._counted: set[Hashable] = set()  # The listed keys, less those whose batch raised.
         # How many batches in a row had only counted indices, and how many the loop had by then.
         self._fruitless = self._delivered = 0
 
@@ -72,7 +72,7 @@ class BadSampleBudget:
         return added
 
     def _count_fruitless_batch(self) -> bool:
-        """Returns whether there have been too many in a row."""
+        """Counts a batch of only known bad indices. Returns whether too many came in a row."""
         if (delivered := sum(self._meter.batches)) != self._delivered:
             self._fruitless, self._delivered = 0, delivered
         self._fruitless += 1
@@ -86,7 +86,7 @@ def _fail(answer: Answer, problem: str, samples: list[BadSample]) -> None:
 
 
 def _key_of(index: Any) -> Hashable:
-    """Equal for indices of equal value. A worker sends back a copy, so identity tells nothing."""
+    """Returns a key that is equal for indices of equal value, because workers send back copies."""
     if isinstance(index, _ARRAYS):
         index = index.tolist()
     if index is None or isinstance(index, (int, float, str, bytes)):

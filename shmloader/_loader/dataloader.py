@@ -20,7 +20,7 @@ _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 
 
-# Integrations add themselves here. Each is called with every loader that is built.
+# Callbacks of the integrations, which are called with every loader that is built.
 when_built: list[Callable[[Any], None]] = []
 
 

@@ -22,7 +22,7 @@ _SKIP = "With max_bad_samples as well, a sample that crashes its worker is left 
 
 
 def explained(death: Death, restarts: int, skips: bool, is_iterable: bool) -> str:
-    """For a death that ends the epoch. `restarts` is how many were allowed."""
+    """Returns the message for a death that ends the epoch. `restarts` is the allowed number."""
     lines = [death.report]
     if not death.had_begun and death.signal_number is None:
         return "\n".join([*lines, _GUARD])

@@ -18,7 +18,7 @@ from .epoch_plan import EpochPlan
 
 
 class Delivery:
-    """One epoch's."""
+    """Takes one epoch's answers in the order in which the loop gets them."""
 
     def __init__(
         self, plan: EpochPlan, meter: Meter, is_iterable: bool, to_device: ToDevice | None
@@ -34,9 +34,9 @@ class Delivery:
         asked_at: float,
         upcoming: Callable[[], Iterable[Answer]] = tuple,
     ) -> bool:
-        """Whether the loop gets this answer, as a batch or as an error. It comes in its turn.
+        """Counts the next answer, and returns whether the loop gets it, as a batch or an error.
 
-        `upcoming` gives the answers after it, whose copies to the device may begin.
+        `upcoming` gives the later answers, whose copies to the device may begin.
         """
         plan, meter = self._plan, self._meter
         if answer.kind == END:
@@ -71,7 +71,7 @@ class Delivery:
     def _note_slow(self, task: Task, answer: Answer) -> None:
         indices = None
         if not self._is_iterable:
-            with contextlib.suppress(Exception):  # They need not unpickle in this process.
+            with contextlib.suppress(Exception):  # The indices may not unpickle here.
                 indices = task.indices()
         self._meter.note_slow(answer.seconds, task.batch_index, task.worker, indices)
 
@@ -86,8 +86,9 @@ def raise_error(answer: Answer) -> NoReturn:
             stacklevel=4,
         )
     if isinstance(answer.value, MemoryError) and sys.version_info < (3, 11):
-        # There, Python crashes if it collects garbage while it frees one, as stopping the workers
-        # of the traceback's iterator may make it. In a cycle, the collector itself frees it.
+        # Python 3.10 crashes if it collects garbage while it frees a MemoryError. That can happen
+        # when the traceback holds an iterator with workers to stop. In a reference cycle, the
+        # error is freed by the collector itself.
         vars(answer.value)["_itself"] = answer.value
     try:
         raise answer.value

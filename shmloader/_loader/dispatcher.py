@@ -27,7 +27,7 @@ _ASKING_S = 10.0
 
 
 class Dispatcher:
-    """Lives as long as its pool. For each epoch: `drain`, `begin`, and `next_answer` repeatedly."""
+    """Lives as long as its pool. For each epoch call `drain`, `begin`, then `next_answer`."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Dispatcher:
         """Lets the last epoch's tasks run, as stock does: they advance the workers' generators."""
         schedule = self.ledger.schedule
         if any(schedule.unanswered) and self._has_threads:
-            self._pool.tell_all(CANCEL)  # Its threads draw in no fixed order anyway.
+            self._pool.tell_all(CANCEL)  # A worker's threads draw in no fixed order anyway.
             if self._head_start:
                 self._head_start.spoil("the epoch before was left early")
         while any(schedule.unanswered):
@@ -58,7 +58,7 @@ class Dispatcher:
         self.ledger.drop(schedule, may_cancel=False)
 
     def begin(self, plan: EpochPlan, meter: Meter, shared_seed: int | None) -> Answer | None:
-        """If the sampler fails at once, returns its error."""
+        """Sends an epoch's first tasks. If the sampler fails at once, returns its error."""
         settings, ledger, size = self._settings, self.ledger, self._pool.size
         self._has_threads = bool(plan.options.fetch_concurrency)
         # A worker with threads has started on all of its tasks, so none could be moved.
@@ -105,7 +105,7 @@ class Dispatcher:
         return count
 
     def next_answer(self) -> Answer | None:
-        """The next batch or error for the loop. None at the end of the epoch."""
+        """Returns the next batch or error for the loop, or None at the end of the epoch."""
         asked_at, ledger, schedule = perf_counter(), self.ledger, self.ledger.schedule
         if asked_at >= self.supervisor.check_at:
             self.supervisor.check(hung_up=False)
@@ -139,7 +139,7 @@ class Dispatcher:
         return answer if self._delivery.admit(task, answer, asked_at, self._upcoming) else None
 
     def _refill(self) -> None:
-        """As in stock, one task for a batch. The tuner may have made room for more."""
+        """Sends one task for each delivered batch, as stock does, or more if the tuner allows."""
         schedule = self.ledger.schedule
         room = schedule.capacity - len(schedule.undelivered)
         for _ in range(room if self._tuner and not self._feeder.is_exhausted else min(room, 1)):
@@ -185,7 +185,7 @@ class Dispatcher:
             ledger.file(ledger.answers.take(ready))
 
     def ask(self, function: Callable[[Any], Any]) -> Any:
-        """What it gives for the first worker's copy of the dataset. None if that takes too long."""
+        """Calls `function` on worker 0's dataset. Returns its result, or None after a long wait."""
         ledger, deadline = self.ledger, perf_counter() + _ASKING_S
         ledger.question = task = Task(next(self._ids), -1, 0, codec.dumps(function))
         ledger.is_torn = True
@@ -199,6 +199,6 @@ class Dispatcher:
         return task.answer and run_stages(task.answer, None).value
 
     def close(self) -> None:
-        """Comes after asking the pool to stop, which is what wakes the background receiver."""
+        """Ask the pool to stop first, because that wakes the background receiver."""
         self.ledger.close()
         self.supervisor.close()

@@ -21,7 +21,7 @@ from .resources import EpochCounter, resources_of
 
 
 def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
-    """The loader's batch sampler or sampler, then those that it wraps."""
+    """Returns the loader's batch sampler or sampler, then the samplers that it wraps."""
     chain = [torch_private.index_sampler(loader)]
     for outer in chain:
         for name in ("batch_sampler", "sampler"):
@@ -36,7 +36,7 @@ def epoch_counter(loader: DataLoader[Any]) -> EpochCounter:
 
 
 def next_epoch(loader: DataLoader[Any]) -> int:
-    """The one that was set, else the samplers' own, else the number of earlier epochs."""
+    """Returns the epoch from `set_epoch`, else a sampler's, else the count of earlier epochs."""
     counter = epoch_counter(loader)
     if counter.given is not None:
         return counter.given
@@ -54,15 +54,15 @@ class EpochPlan:
     epoch: int
     first_worker = 0
     world_size = 1
-    bad_count = 0  # Of the indices left out of the batches that were delivered or dropped.
-    # How many of those were counted before a resume and may come again. A state does not name them.
+    bad_count = 0  # The indices left out of the batches that were delivered or dropped.
+    # The bad indices from before a resume that may come again. A state holds only their number.
     bad_that_may_recur = 0
     tasks: Iterator[tuple[int, Any]]  # Pairs of a batch index and what the sampler gave.
 
     def open(
         self, loader: DataLoader[Any], indices: Iterator[Any], base_seed: int, rank: int
     ) -> None:
-        """The iterator has drawn its seed and started the sampler."""
+        """Starts the epoch. Call it after the iterator has drawn its seed and begun the sampler."""
         self._count_epoch(loader, next_epoch(loader), base_seed, rank)
         # `enumerate` would call the iterator's `__iter__`, in which a sampler may start again.
         self.tasks = enumerate(
@@ -77,7 +77,7 @@ class EpochPlan:
             self._seed_key = (int(batch_seed), rank, epoch)
             self._param_key = (int(batch_seed), epoch)
         self.is_seeded = batch_seed is not None
-        self._sent = [0] * max(loader.num_workers, 1)  # By worker.
+        self._sent = [0] * max(loader.num_workers, 1)  # How many tasks each worker has had.
         self._is_batched = loader.batch_sampler is not None
         self._in_bulk = (
             self._is_batched
@@ -99,6 +99,7 @@ class EpochPlan:
         return count / (4 * (self.options.fetch_concurrency or 1))
 
     def start(self, worker: int) -> Start:
+        """Returns what a worker is told as the epoch begins."""
         return Start(
             self.epoch,
             worker,
@@ -138,7 +139,7 @@ class EpochPlan:
 
 
 class Planning(HasOptions):
-    """The part of our loaders that an iterator asks."""
+    """The base class of our loaders that counts epochs and makes each epoch's plan."""
 
     @functools.cached_property
     def _epochs(self) -> EpochCounter:
@@ -148,7 +149,7 @@ class Planning(HasOptions):
         return EpochPlan()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts with no workers."""
+        """A copy of the loader starts with no workers."""
         state = {k: v for k, v in vars(self).items() if k != "_epochs"}
         state["_epoch_counts"] = astuple(self._epochs)
         if type(count := state.get("num_workers")) is AutomaticCount:

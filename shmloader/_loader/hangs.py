@@ -12,7 +12,7 @@ _AFTER_A_FORK = (
 
 
 class HangWatch:
-    """One for each loader."""
+    """Warns of one loader's long waits, and is more patient after each."""
 
     def __init__(self) -> None:
         self.patience_s = PATIENCE_S
@@ -30,5 +30,5 @@ class HangWatch:
         )
 
     def ended(self, waited_s: float) -> None:
-        """Such waits may be usual for this dataset, so only a far longer one is news."""
+        """Raises the limit, because waits of this length may be usual for the dataset."""
         self.patience_s = 10 * waited_s

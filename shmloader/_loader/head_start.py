@@ -21,16 +21,16 @@ class HeadStart:
         self._pool, self._ledger, self._ids = pool, ledger, ids
         self._forecast, self._in_order = forecast, in_order
         self._has_asked = False
-        self._start: Start | None = None  # Of worker 0, once the workers have been told.
+        self._start: Start | None = None  # Worker 0's Start, once the workers have theirs.
         self._unsent: deque[tuple[int, bytes]] = deque()
 
     @property
     def has_begun(self) -> bool:
-        """Then the workers can be given no more tasks of the old epoch."""
+        """Whether the workers have begun the next epoch, and so can take no task of the old one."""
         return self._start is not None
 
     def advance(self) -> None:
-        """Comes after each batch, once the old epoch has no more tasks to send."""
+        """Sends tasks of the next epoch. Call it after each batch, once the sampler has ended."""
         pool, old = self._pool, self._ledger.schedule
         if not self._has_asked:
             self._has_asked = True
@@ -46,7 +46,7 @@ class HeadStart:
                 pool.submit(task, cancellable=not self._start.concurrency)
 
     def claim(self, start: Start, tasks: list[Task]) -> Schedule | None:
-        """Takes what the epoch really starts with. Returns the work that is under way for it."""
+        """Returns the schedule of the early tasks, if they match the epoch's real first `tasks`."""
         ahead, sent_start = self._ledger.ahead, self._start
         if ahead is not None:
             sent = [task.body for task in ahead.undelivered.values()]
@@ -58,11 +58,11 @@ class HeadStart:
         return ahead
 
     def reset(self) -> None:
-        """A new epoch has begun."""
+        """Call it when a new epoch has begun."""
         self._start, self._has_asked = None, False
 
     def spoil(self, reason: str) -> None:
-        """Throws the work away."""
+        """Discards the tasks that were sent early, and records `reason` for `stats()`."""
         ahead, self._ledger.ahead = self._ledger.ahead, None
         if ahead is not None and self._start is not None:
             self._forecast.obstacle = reason

@@ -37,12 +37,14 @@ _count_bytes: Callable[[Any], int] = native.count_bytes if AVAILABLE else lambda
 
 
 class LoaderIterator(torch_private.BaseIterator):
+    """Opens and closes an epoch's plan and counters."""
+
     def _job(self, init_fn: Callable[[int], None] | None) -> Job:
         loading = self._is_iterable, self._auto_collation, self._collate_fn, self._drop_last
         return Job(self._dataset, *loading, init_fn, self._num_workers, self._shared_seed)
 
     def _open_epoch(self, loader: DataLoader[Any], plan: EpochPlan, workers: int) -> None:
-        """Comes once the seeds are drawn."""
+        """Starts the plan and new counters. Call it after the epoch's seeds are drawn."""
         plan.open(loader, self._sampler_iter, int(self._base_seed), self._rank)
         owned, setup = resources_of(loader), setup_of(loader, plan.options, workers)
         self._plan = plan
@@ -50,7 +52,7 @@ class LoaderIterator(torch_private.BaseIterator):
         self._meter.watch_caches(self._dataset)
 
     def _close_epoch(self) -> None:
-        """The loop has had every batch."""
+        """Call it when the loop has had every batch of the epoch."""
         self._plan.finish()
         self._meter.finish()
         self._meter.is_complete = True
@@ -129,13 +131,13 @@ class InProcessIterator(LoaderIterator):
         self._host = self._host or CallerHost(job, id(owned))
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
         to_device = ToDevice(device, from_workers=False) if device else None
-        if to_device and to_device.has_streams:  # It pins for itself.
+        if to_device and to_device.has_streams:  # ToDevice pins the batch itself.
             self._pin_memory = False
         self._delivery = Delivery(plan, self._meter, self._is_iterable, to_device)
         self._threads: _Threads | None = None
         self._ahead: deque[Task] | None = None
         if plan.options.fetch_concurrency:
-            self._host.has_warned_of_threads = True  # The loader did, when it was built.
+            self._host.has_warned_of_threads = True  # The loader warned when it was built.
             owned.lifetimes.add(threads := _Threads(self._runner))
             self._threads = threads
             if managed := self._runner.managed:
@@ -163,11 +165,11 @@ class InProcessIterator(LoaderIterator):
         self._close_epoch()
         if self._threads:
             self._threads.finish()
-        self._lender.rest()  # An idle loader keeps nothing.
+        self._lender.rest()  # An idle loader keeps no memory.
         raise StopIteration
 
     def _read_ahead(self, ahead: deque[Task]) -> Task | None:
-        """The next task. Its samples, and those of the tasks after it, are on the threads."""
+        """Returns the next task, after giving the threads its samples and later tasks' samples."""
         feeder = self._feeder
         for task in [feeder.pull()] if ahead else feeder.first_tasks(_LEAST_AHEAD, workers=1):
             if task is not None:

@@ -18,7 +18,7 @@ from .iterator import InProcessIterator, PlainIterator
 from .options import NEEDS_PERSISTENCE, Options, lacks_persistence
 from .resources import resources_of
 
-if AVAILABLE:  # It needs POSIX. Imported later, it would delay the first batch.
+if AVAILABLE:  # The pool needs POSIX. A lazy import would delay the first batch.
     from .pool_iterator import PoolIterator
 
 _warned: set[str] = set()
@@ -31,6 +31,7 @@ def warn_once(message: str) -> None:
 
 
 def obstacle_to(loader: DataLoader[Any]) -> str | None:
+    """Returns why our pool cannot run this loader's workers, or None if it can."""
     if not AVAILABLE:
         return "shmloader's worker pool does not run on Windows"
     context = loader.multiprocessing_context
@@ -41,7 +42,7 @@ def obstacle_to(loader: DataLoader[Any]) -> str | None:
 
 
 def _features_in_use(loader: DataLoader[Any]) -> list[str]:
-    """The names of those that only our own iterators have."""
+    """Returns the names of the loader's features that torch's own iterators lack."""
     options = Options.of(loader)._replace(initial_ring_bytes=None)._asdict()
     names = [name for name, value in options.items() if value != Options._field_defaults[name]]
     plans_its_own = (
@@ -51,7 +52,10 @@ def _features_in_use(loader: DataLoader[Any]) -> list[str]:
 
 
 def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: Meter) -> Any:
-    """For a subclass's own `_get_iterator`. `before` is the meter from before it was called."""
+    """Warns if a subclass's `_get_iterator` bypassed ours, so that options have no effect.
+
+    `before` is the loader's meter from before that call. Our iterators replace it.
+    """
     needs = _features_in_use(loader)
     if Options.of(loader).initial_ring_bytes is not None:
         needs.append("initial_ring_bytes")
@@ -78,7 +82,7 @@ def warn_if_options_are_dropped(loader: DataLoader[Any], iterator: Any, before: 
 
 
 def _warn_if_workers_do_not_persist(loader: DataLoader[Any]) -> None:
-    """Not as the loader is built, because a trainer may build it a second time."""
+    """Warns at `iter()` and not in `__init__`, because a trainer may rebuild the loader."""
     owned = resources_of(loader)
     if lacks_persistence(loader) and not owned.has_warned_of_persistence:
         owned.has_warned_of_persistence = True

@@ -41,7 +41,7 @@ def _inner_name(sampler: Any) -> str | None:
 
 
 def layers(sampler: Any) -> list[Any]:
-    """The sampler and those inside it, up to the first that is not known."""
+    """Returns the sampler and the samplers that it wraps, up to the first unknown one."""
     name = _inner_name(sampler)
     return [sampler, *(layers(getattr(sampler, name)) if name else ())]
 
@@ -72,7 +72,7 @@ def shuffles_from_global(sampler: Any) -> bool:
 
 @contextlib.contextmanager
 def shuffling_from(sampler: Any, generator: torch.Generator) -> Iterator[None]:
-    """Takes a sampler that `shuffles_from_global`. If it starts in the block, it uses this one."""
+    """Makes a sampler that `shuffles_from_global` use `generator`, if it starts in the block."""
     last = layers(sampler)[-1]
     before, last.generator = last.generator, generator
     try:

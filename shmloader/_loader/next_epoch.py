@@ -22,7 +22,10 @@ from .options import Options
 
 
 class NextEpoch:
-    """It outlives a pool. `obstacle` says why the coming epoch has no head start."""
+    """Predicts a loader's next epoch, and outlives a pool.
+
+    `obstacle` says why the coming epoch has no head start.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = weakref.ref(loader)  # The loader owns us.
@@ -35,7 +38,7 @@ class NextEpoch:
         self._shares_memory = False
 
     def epoch_begins(self, loader: DataLoader[Any]) -> None:
-        """Comes before its first draw."""
+        """Notes how the program advanced the epoch numbers. Call it before the epoch draws."""
         self._epochs_at_start = _epochs_of(loader)
         if self._epochs_at_end is not None:
             pairs = zip(self._epochs_at_end, self._epochs_at_start, strict=False)
@@ -52,7 +55,7 @@ class NextEpoch:
         return obstacle or "its workers had not reached the end of an epoch before it"
 
     def first_tasks(self, count: int) -> tuple[Start, list[tuple[int, bytes]]] | None:
-        """Worker 0's start, and each task's index and body. Comes once the sampler has ended."""
+        """Returns worker 0's Start, and each task's index and body, once the sampler has ended."""
         loader: Any = self._loader()
         if loader is None:
             return None
@@ -87,7 +90,7 @@ class NextEpoch:
 
 
 def shuffling_for(loader: Any, plan: EpochPlan) -> contextlib.AbstractContextManager[None]:
-    """For the start of an epoch. The order must not depend on what the loop draws."""
+    """A context for an epoch's start, in which the shuffle is independent of the loop's draws."""
     sampler = torch_private.index_sampler(loader)
     has_option = plan.seed is None and Options.of(loader).prefetch_next_epoch
     if not (has_option and known_samplers.shuffles_from_global(sampler)):
@@ -99,7 +102,7 @@ def shuffling_for(loader: Any, plan: EpochPlan) -> contextlib.AbstractContextMan
 
 
 def _epochs_of(loader: DataLoader[Any]) -> list[int | None]:
-    """The one that the loader was given, and then each sampler's."""
+    """Returns the epoch that the loader was given, and then each sampler's epoch."""
     samplers = known_samplers.layers(torch_private.index_sampler(loader))
     found = [epoch_counter(loader).given, *(getattr(each, "epoch", None) for each in samplers)]
     return [int(epoch) if isinstance(epoch, Integral) else None for epoch in found]
@@ -120,7 +123,7 @@ class _StockTwin(DataLoader[Any], Planning):
 
 
 def _copy_with_own_samplers(loader: Any) -> Any:
-    """Of our own class, so that none of a subclass's code runs."""
+    """Copies the loader as one of our own classes, so that none of a subclass's code runs."""
     ours = (cls for cls in type(loader).__mro__ if cls.__module__.startswith("shmloader."))
     twin: Any = object.__new__(next(ours, _StockTwin))
     state, generators = vars(twin), {id(torch.default_generator): torch.default_generator}

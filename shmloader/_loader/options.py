@@ -39,11 +39,11 @@ def warn_if_seeds_cannot_hold(options: Options) -> None:
 
 
 class BadOption(ValueError, AssertionError):
-    """For a value that stock refuses with an AssertionError."""
+    """The error for a value that stock refuses with an AssertionError."""
 
 
 class AutomaticCount(int):
-    """What `num_workers="auto"` has chosen so far. A loader that is given one is automatic too."""
+    """What `num_workers="auto"` has chosen so far. A loader given this count is automatic too."""
 
     is_final: bool
 
@@ -53,7 +53,7 @@ class AutomaticCount(int):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In a checkpoint's settings it is a plain number. A pickled loader has its own note."""
+        """Pickles as a plain int. A pickled loader records separately that it is automatic."""
         return int, (int(self),)
 
 
@@ -69,7 +69,7 @@ def lacks_persistence(loader: DataLoader[Any]) -> bool:
 
 
 class HasOptions:
-    """Marks our loaders. Under `install()`, another's attributes are not our options."""
+    """Marks our loaders. Under `install()`, a stock loader's attributes are not our options."""
 
     fetch_concurrency: int | None
     max_bad_samples: int
@@ -110,7 +110,7 @@ class Options(NamedTuple):
         return options
 
     def checked(self) -> Options:
-        """With a torch.device for any name of one. It raises for a bad value."""
+        """Returns the options with `device` as a torch.device. Raises for a bad value."""
         device = None if self.device is None else require_device(self.device)
         require_int("initial_ring_bytes", self.initial_ring_bytes, least=1, optional=True)
         require_int("batch_seed", self.batch_seed, least=None, optional=True)
@@ -123,7 +123,7 @@ class Options(NamedTuple):
         return self._replace(device=device)
 
     def misfit(self, loader: DataLoader[Any]) -> str | None:
-        """Why this loader cannot have these options."""
+        """Returns why this loader cannot have these options, or None if it can."""
         if self.prefetch_next_epoch and not loader.num_workers:
             return (
                 "prefetch_next_epoch needs num_workers > 0: without workers, nothing can load "
@@ -135,7 +135,7 @@ class Options(NamedTuple):
         return None
 
 
-# `install` adds itself here. Each takes a loader and its options so far.
+# Functions that take a loader and its options, and return more options. `install` adds one.
 supplements: list[Callable[[DataLoader[Any], Options], Options]] = []
 
 

@@ -30,20 +30,20 @@ class Pool(Protocol):
         """Stops the last worker, which has answered all of its tasks."""
 
     def begin(self, worker_id: int, start: Start) -> None:
-        """Starts an epoch."""
+        """Tells a worker that an epoch starts."""
 
     def submit(self, task: Task, cancellable: bool) -> None: ...
     def cancel(self, task: Task) -> bool:
         """Takes a task back, if it is the next that its worker would start."""
 
     def inspect(self, task: Task) -> None:
-        """Its body is a function, which the worker calls on its dataset."""
+        """Sends a task whose body is a function, which the worker calls on its dataset."""
 
     def tell_all(self, kind: int) -> None:
         """Sends CANCEL, PAUSE or RESUME."""
 
     def sample_in_hand(self, worker_id: int) -> int:
-        """While it is on a task that has `crashes`, the position of its sample. Otherwise -1."""
+        """The position of the sample being loaded, if the worker's task has `crashes`. Else -1."""
 
     def kill(self, worker_id: int) -> None: ...
     def find_dead(self, hung_up: bool) -> int | None: ...
@@ -53,7 +53,7 @@ class Pool(Protocol):
     def describe_death(self, worker_id: int, in_hand: str) -> Death: ...
     def describe_stuck(self, worker_id: int, in_hand: str) -> str: ...
     def usage(self, worker_id: int) -> tuple[int | None, Clocks]:
-        """Its pid, and its times so far."""
+        """Returns the worker's pid, and its times so far."""
 
 
 @dataclass(frozen=True)

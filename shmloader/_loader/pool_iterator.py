@@ -46,7 +46,10 @@ INTERRUPTED = functools.partial(
 
 
 class PoolIterator(LoaderIterator):
-    """It draws seeds and pulls from the sampler exactly when stock's does."""
+    """Starts the workers, and gives the loop its dispatcher's batches.
+
+    It draws seeds and pulls from the sampler exactly when torch's iterator does.
+    """
 
     def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
         self._asked_at = perf_counter()
@@ -58,7 +61,7 @@ class PoolIterator(LoaderIterator):
             self._life.exclusively(self._start_workers, loader, plan)
 
     def _start_workers(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
-        """Comes once stock's base class has read the options and drawn the seed."""
+        """Call it after torch's base class has read the options and drawn the seed."""
         life, options, tuner = self._life, Options.of(loader), resources_of(loader).tuner
         life.ending, life.asked = INTERRUPTED, None
         self._started_with = _fixed_for_a_pool(loader)
@@ -186,14 +189,14 @@ class PoolIterator(LoaderIterator):
         self._close_epoch()
         if self._persistent_workers:
             return self._life.rings.rest(len(self._workers))
-        # The last chance to read their memory, but too slow for each of many short epochs.
+        # The last chance to read the workers' memory, but too slow for each of many short epochs.
         if perf_counter() > self._meter.measured_at + _MEASURE_EVERY_S:
             with interrupt_deferred():  # Or the threads that measure could outlive the loader.
                 dispatcher.supervisor.measure()
         self._life.end(StopIteration)
 
     def _ask_a_worker(self, function: Callable[[Any], Any]) -> Any:
-        """For `check`. None unless the workers are running."""
+        """For `check`: calls `function` on a worker's dataset. Returns None if no worker runs."""
 
         def ask() -> Any:
             dispatcher = self._life.dispatcher
@@ -203,7 +206,7 @@ class PoolIterator(LoaderIterator):
 
         return self._life.exclusively(ask) if self._life.pid == os.getpid() else None
 
-    # Other libraries use these three, as they would on stock's iterator.
+    # Other libraries use the next three members, as they would on torch's iterator.
 
     @property
     def _workers(self) -> list[BaseProcess]:
@@ -220,31 +223,34 @@ class PoolIterator(LoaderIterator):
         if life and life.pool and not life.pool.stopped and not self._is_finalizing():
             life.end(StopIteration)
 
-    # By then the workers have been ended, and this module's globals may be gone.
+    # At interpreter exit the workers have been ended, and this module's globals may be gone.
     _is_finalizing = staticmethod(sys.is_finalizing)
 
 
 def _fixed_for_a_pool(loader: DataLoader[Any]) -> tuple[Any, ...]:
-    """The options whose change needs new workers."""
+    """Returns the options that cannot change without new workers."""
     options = Options.of(loader)
     return options.prefetch_next_epoch, options.device, resources_of(loader).tuner
 
 
 class Lifetime:
-    """Owns the pool and its dispatcher. In a forked child it does nothing."""
+    """Owns the pool and its dispatcher, and ends the workers exactly once.
+
+    Any thread or signal handler may ask it to, at any time. In a forked child it does nothing.
+    """
 
     def __init__(self, rings: RingStore) -> None:
         self.pid = os.getpid()
         self.rings = rings
-        self.asked: Ending | None = None  # By `ask_to_stop`, which needs no lock.
-        self._lock = threading.RLock()  # Guards the rest.
+        self.asked: Ending | None = None  # Set by `ask_to_stop`, which needs no lock.
+        self._lock = threading.RLock()  # Guards the attributes below.
         self._is_busy = False
         self.ending: Ending | None = INTERRUPTED
         self.pool: ProcessPool | None = None
         self.dispatcher: Dispatcher | None = None
 
     def exclusively(self, action: Callable[..., _T], *arguments: Any) -> _T:
-        """A `close` that comes meanwhile on this thread, from a handler, is finished afterwards."""
+        """Runs `action` under the lock. A signal handler's `close` waits until it has returned."""
         with self._lock:
             was_busy = self._is_busy
             try:
@@ -263,7 +269,7 @@ class Lifetime:
                 pool.ask_to_stop()
 
     def close(self) -> None:
-        """Comes after `ask_to_stop`."""
+        """Ends the workers. Call `ask_to_stop` first."""
         if self.asked is None or self.pid != os.getpid():
             return
         # A handler may have interrupted code that the lock's holder waits for. So we wait long

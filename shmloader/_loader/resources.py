@@ -22,9 +22,9 @@ from .tuner import Tuner
 
 @dataclass
 class EpochCounter:
-    given: int | None = None  # By `set_epoch`.
+    given: int | None = None  # The epoch given to `set_epoch`.
     started: int = 0
-    skipped_batches: int = 0  # At the start of each epoch, by accelerate's `skip_first_batches`.
+    skipped_batches: int = 0  # What accelerate's `skip_first_batches` skips in each epoch.
 
 
 class Resources:
@@ -33,17 +33,17 @@ class Resources:
         self.pid = os.getpid()
         self.rings = RingStore()
         self.lifetimes: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Those of `fetch_concurrency` in this process. Each lives on until its last call has ended.
+        # The executors of `fetch_concurrency` in this process. Each lives until its last call ends.
         self.executors: weakref.WeakSet[Any] = weakref.WeakSet()
         self.meter = Meter()
         self.hangs = HangWatch()
         self.tuner: Tuner | None = None
         self.has_warned_of_persistence = False
-        # Of a loader of another class. Ours have theirs, and pickle it.
+        # The epoch counter of a stock loader. Our loaders hold their own, and pickle it.
         self.epochs = EpochCounter()
 
     def tune(self, loader: Any) -> Tuner | None:
-        """Comes before an epoch. None unless the loader chooses its number of workers."""
+        """Prepares the tuner for an epoch, and returns it. Only `num_workers="auto"` has one."""
         if type(loader.num_workers) is not AutomaticCount or not issubclass(
             type(loader), HasOptions
         ):
@@ -71,7 +71,7 @@ observers: list[Any] = []
 
 
 def _forget(key: int) -> None:
-    """An observer may keep the resources, which must not keep the rings."""
+    """Frees a dead loader's rings, because an observer may keep its resources alive."""
     owned = _by_loader.pop(key)
     if owned.pid == os.getpid():
         owned.rings.retire()

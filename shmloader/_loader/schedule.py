@@ -25,7 +25,10 @@ _FORGIVENESS = 0.98
 
 
 class Feeder:
-    """`encode` turns a batch's index, indices and param into the body of its task."""
+    """Turns an epoch's plan into tasks, and says how far to read ahead of the loop.
+
+    `encode` turns a batch's index, indices and param into the body of its task.
+    """
 
     def __init__(
         self,
@@ -35,11 +38,14 @@ class Feeder:
         encode: Callable[[tuple[int, Any, Any]], Any] | None,
     ) -> None:
         self._plan, self._is_iterable, self._ids, self._encode = plan, is_iterable, ids, encode
-        self._indices: Any = None  # Of the latest task.
+        self._indices: Any = None  # The latest task's dataset indices.
         self.is_exhausted = False
 
     def pull(self, choose_worker: Callable[[], int] | None = None) -> Task | None:
-        """If the sampler or `batch_param_fn` fails, the task has that error as its answer."""
+        """Returns the next task, or None at the epoch's end.
+
+        If the sampler or `batch_param_fn` fails, the task has that error as its answer.
+        """
         plan, batch_index = self._plan, -1
         try:
             pulled = next(plan.tasks, None)
@@ -59,9 +65,9 @@ class Feeder:
     def first_tasks(
         self, least: int, workers: int, choose_worker: Callable[[], int] | None = None
     ) -> Iterator[Task]:
-        """With `fetch_concurrency`, as many as keep every worker's threads busy.
+        """Yields `least` tasks, or with `fetch_concurrency` enough to keep all threads busy.
 
-        From then on, the caller pulls one for each batch that it delivers.
+        From then on, the caller pulls one task for each batch that it delivers.
         """
         room = workers if self._plan.options.fetch_concurrency else 0.0
         while least > 0 or room > 0:
@@ -73,7 +79,10 @@ class Feeder:
 
 
 class Schedule:
-    """One epoch. With `balanced`, any worker may run any task; otherwise they take turns."""
+    """Assigns one epoch's tasks to workers, and orders the answers. A pure state machine.
+
+    With `balanced`, any worker may run any task. Otherwise the workers take turns.
+    """
 
     def __init__(
         self, num_workers: int, capacity: int, in_order: bool, balanced: bool, first_worker: int = 0
@@ -87,7 +96,7 @@ class Schedule:
         self._turns.rotate(-first_worker)
         self._held = [0] * num_workers  # Undelivered tasks, by worker.
         self._queue: deque[Task] = deque()  # In the order of delivery.
-        # Seconds for a task: the less of the last two, so that one slow sample counts for nothing.
+        # Each worker's seconds per task: the lower of its last two, to ignore one slow sample.
         self._pace = [0.0] * num_workers
         self._last_seconds = [0.0] * num_workers
 
@@ -97,7 +106,7 @@ class Schedule:
         return len(self._turns)
 
     def make_room(self, num_workers: int) -> None:
-        """For workers that are added. They get no tasks until `use_only` includes them."""
+        """Adds places for new workers, which get no tasks until `use_only` includes them."""
         while len(self.unanswered) < num_workers:
             self.unanswered.append({})
             self._held.append(0)
@@ -105,12 +114,12 @@ class Schedule:
             self._last_seconds.append(0.0)
 
     def use_only(self, num_workers: int) -> None:
-        """New tasks go to the first so many workers."""
+        """Gives new tasks only to the first `num_workers` workers."""
         new = [worker for worker in range(num_workers) if worker not in self._turns]
         self._turns = deque([*new, *(worker for worker in self._turns if worker < num_workers)])
 
     def choose_worker(self) -> int:
-        """NO_WORKER if every worker has ended."""
+        """Returns the worker for the next task, or NO_WORKER if every worker has ended."""
         turns = self._turns
         if not turns:
             return NO_WORKER
@@ -142,7 +151,7 @@ class Schedule:
             self._queue.append(task)
 
     def answer(self, answer: Answer) -> bool:
-        """False unless the task is one of this schedule's."""
+        """Stores an answer with its task. Returns False if that task is not in this schedule."""
         if task := self.undelivered.get(answer.id):
             del self.unanswered[task.worker][answer.id]
             task.answer = answer
@@ -199,16 +208,19 @@ class Schedule:
 
 
 class Ledger:
-    """Lives as long as its pool. Task ids never repeat, so no answer reaches the wrong epoch."""
+    """Records which tasks a pool's workers have, and files the answers that come for them.
+
+    It lives as long as the pool. Task ids never repeat, so no answer reaches the wrong epoch.
+    """
 
     def __init__(self, pool: Pool, pin: Pin | None) -> None:
         self._pool, self._pin = pool, pin
         self.schedule = Schedule(0, 0, in_order=True, balanced=False)
-        self.ahead: Schedule | None = None  # Of the next epoch, while workers are on that.
+        self.ahead: Schedule | None = None  # The next epoch's schedule, once workers begin it.
         self._unwanted: dict[int, int] = {}  # The worker of each dropped task that has no answer.
-        self.question: Task | None = None  # One that is no part of an epoch.
-        # True while all this is being changed. An exception, such as KeyboardInterrupt, then
-        # leaves it true, and the pool is of no more use.
+        self.question: Task | None = None  # The task of `Dispatcher.ask`, outside any epoch.
+        # True while the ledger or a schedule is being changed. An exception such as
+        # KeyboardInterrupt then leaves it true, and the pool is of no more use.
         self.is_torn = False
         self.start_receiving()
 
@@ -217,7 +229,7 @@ class Ledger:
         self.answers: AnswerSource = BackgroundReceiver(source, self._pin) if self._pin else source
 
     def stop_receiving(self) -> None:
-        """Must come before a worker is replaced. The pool can still be read directly."""
+        """Stops the pinning thread, as replacing a worker requires. The pool is then read here."""
         receiver, self.answers = self.answers, self._pool.answers
         if isinstance(receiver, BackgroundReceiver):
             for answer in receiver.close():
@@ -236,7 +248,7 @@ class Ledger:
             self.file(self.answers.take(ready))
 
     def drop(self, schedule: Schedule, may_cancel: bool) -> None:
-        """Nobody wants its batches. A worker finishes the one that it has in hand."""
+        """Discards a schedule's batches. A worker finishes the batch that it is loading."""
         for task in schedule.undelivered.values():
             if task.answer is not None:
                 discard(task.answer)
@@ -259,7 +271,7 @@ class Ledger:
         return not is_busy and worker not in self._unwanted.values()
 
     def is_on_other_work(self, worker: int) -> bool:
-        """Whether the batch that it has in hand is none of this epoch's."""
+        """Whether the worker is loading a batch that does not belong to this epoch."""
         oldest = next(iter(self.schedule.unanswered[worker]), math.inf)
         if oldest == math.inf:
             return not self.is_idle(worker)

@@ -12,14 +12,14 @@ from shmloader._transport import BATCH, ERROR, Answer, Failure
 
 
 class Pin(NamedTuple):
-    """Its copy also gives the batch's memory back to the ring."""
+    """How to pin a batch. The pinned copy also lets the batch's memory go back to the ring."""
 
     function: Callable[[Any], Any]
     device_index: int
 
 
 def run_stages(answer: Answer, pin: Pin | None) -> Answer:
-    """Does nothing the second time. A stage's error takes the batch's place."""
+    """Unpickles and pins an answer, unless that is done. An error takes the batch's place."""
     parcel, answer.parcel = answer.parcel, None
     if parcel is None:
         return answer
@@ -43,12 +43,12 @@ def run_stages(answer: Answer, pin: Pin | None) -> Answer:
 
 
 def fail(answer: Answer, error: Exception, where: str) -> None:
-    """`where` completes "Caught SomeError"."""
+    """Turns the answer into an error. `where` completes the message "Caught SomeError"."""
     answer.kind, answer.value = ERROR, Failure.capture(error, where).rebuild()
 
 
 def discard(answer: Answer) -> None:
-    """A worker holds a descriptor or a CUDA tensor that it has sent until that is unpickled."""
+    """Unpickles an unwanted answer, so that its worker frees any descriptor or CUDA tensor."""
     parcel, answer.parcel = answer.parcel, None
     if parcel is not None:
         with contextlib.suppress(Exception):

@@ -42,7 +42,7 @@ def stats_of(loader: DataLoader[Any]) -> Stats:
 
 
 def snapshot(owned: Resources) -> Stats:
-    """It reads only counters, so it works after the loader is gone too."""
+    """Returns a loader's statistics. It reads only counters, so the loader may be gone."""
     meter, tuner = owned.meter, owned.tuner
     if tuner and meter.setup.workers:
         meter.setup = replace(meter.setup, workers=tuner.choice.workers)

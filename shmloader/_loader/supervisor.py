@@ -22,7 +22,7 @@ from .tuner import Tuner
 
 
 class Supervisor:
-    """Lives as long as its pool."""
+    """Lives as long as its pool. The dispatcher waits for answers through `wait`."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Supervisor:
         self.check_at = 0.0  # When `check` is due.
 
     def follow(self, plan: EpochPlan, meter: Meter, shared_seed: int | None) -> None:
-        """Comes before an epoch's first task."""
+        """Takes on a new epoch's plan and counters. Call it before the epoch's first task."""
         self._read_times()
         self._plan, self._meter, self._shared_seed = plan, meter, shared_seed
         self._crash_count = 0  # The deaths that have shown a bad sample.
@@ -127,7 +127,7 @@ class Supervisor:
         # What the worker finished before it died is good, and must not be done twice.
         self._ledger.stop_receiving()
         self._ledger.take_arrived()
-        if self._ledger.is_on_other_work(worker):  # If the loop asks for that work, it will hear.
+        if self._ledger.is_on_other_work(worker):  # It died on a batch that nobody awaits.
             return self._replace(worker)
         death = self._pool.describe_death(worker, self._describe_work(worker))
         meter, allowed = self._meter, self._plan.options.max_worker_restarts
@@ -146,9 +146,9 @@ class Supervisor:
             )
 
     def _look_for_crashing_sample(self, worker: int, report: str) -> bool:
-        """Whether this death has found one. That counts as a bad sample, and not as a restart.
+        """Whether this death revealed a crashing sample, which counts as bad, not as a restart.
 
-        One death may be chance, so its tasks are first tried again, one sample at a time.
+        One death may be chance, so the worker's tasks are first retried one sample at a time.
         """
         allowed = self._plan.options.max_bad_samples
         tasks = self._ledger.schedule.unanswered[worker]
@@ -180,7 +180,7 @@ class Supervisor:
         self.brief(worker)
 
     def _new_seed(self) -> int:
-        """Or a new worker would repeat the augmentations of an earlier one with its number."""
+        """Returns a fresh base seed, or a new worker would repeat earlier augmentations."""
         self._generation += 1
         return self._settings.base_seed + self._settings.most_workers * self._generation
 
@@ -195,7 +195,7 @@ class Supervisor:
             self.resize()
 
     def resize(self) -> None:
-        """Takes the steps that are possible now. A new worker gets tasks once it has started."""
+        """Moves towards the tuner's worker count. A new worker gets tasks once it has started."""
         tuner, pool, schedule = self._tuner, self._pool, self._ledger.schedule
         assert tuner is not None
         self._depth = self._depth or schedule.capacity / pool.size
@@ -209,7 +209,7 @@ class Supervisor:
         while pool.size > count and self._ledger.is_idle(pool.size - 1):
             self._read_times()
             pool.retire()
-            self._ledger.stop_receiving()  # It would take that worker's exit for a death.
+            self._ledger.stop_receiving()  # The receiver would take this exit for a death.
             self._ledger.start_receiving()
         tuner.start_measuring(pool.size)
 
@@ -225,7 +225,7 @@ class Supervisor:
         for worker in range(first, pool.size):
             self._welcome(worker)
 
-    # Their clocks and memory
+    # The workers' clocks and memory
 
     def _read_times(self) -> None:
         for worker in range(min(len(self._meter.pids), self._pool.size)):

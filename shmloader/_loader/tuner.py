@@ -41,14 +41,14 @@ class Tuner:
         self._loader = weakref.ref(loader)
         self.choice = Choice(int(loader.num_workers))
         self.is_elastic = not has_a_share_for_each_worker(loader.dataset)
-        self.in_process_reason = ""  # Unless the epoch has workers.
+        self.in_process_reason = ""  # Why this epoch has no workers, if it has none.
         self._cores = machine.cores()
         self.ceiling = max(32, 2 * math.ceil(self._cores), self.choice.workers)
         self._limit = self.ceiling, "that is the most that it runs"
         self._batch_count = self.ceiling
         self._sum = Counters()
         self._worker_bytes = 0
-        self._cost_of_workers_s = 0.0  # To the loop, for each batch.
+        self._cost_of_workers_s = 0.0  # What workers cost the loop for each batch.
         self._is_new = True
 
     def summary(self) -> str:
@@ -90,12 +90,12 @@ class Tuner:
         return "making a batch takes less time than getting it from a worker" if is_cheap else ""
 
     def start_measuring(self, workers: int) -> None:
-        """Comes after a change. The first batch of each worker says nothing of the pace."""
+        """Call it when the count has changed. Each worker's first batch is left unmeasured."""
         self._mark: Counters | None = None
         self._rounds, self._countdown = 1, workers
 
     def after_batch(self, pool: Pool, meter: Meter, prefetch_factor: int) -> None:
-        """Comes only while the pool has the chosen number of workers."""
+        """Measures the pace. Call it only while the pool has the chosen number of workers."""
         self._countdown -= 1
         if self._countdown > 0:
             return

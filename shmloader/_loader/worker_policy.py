@@ -23,8 +23,8 @@ class Reading:
     period_s: float
     starved_s: float  # The part of the period in which the loop had no batch to take.
     loop_cpu_s: float
-    cpu_s: float  # In its worker,
-    blocked_s: float  # and waiting there for something other than a core.
+    cpu_s: float  # A batch's CPU time in its worker.
+    blocked_s: float  # The worker's wait for anything other than a core.
 
     @property
     def work_s(self) -> float:
@@ -35,7 +35,7 @@ class Reading:
 class Limits:
     cores: float
     most: int
-    reason: str  # For `most`.
+    reason: str  # Why there can be no more than `most` workers.
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Bounds:
     most: float = math.inf
     period_s: float = 0.0
     readings_left: int = 0
-    patience: int = 8  # It grows with each lesson, so that changes die out.
+    patience: int = 8  # Readings per lesson. It grows with each, so that changes die out.
 
 
 @dataclass(frozen=True)
 class Choice:
     workers: int
     reason: str = "it starts small"
-    before: Reading | None = None  # With the former count, until the change has been judged.
+    before: Reading | None = None  # The reading before the last change, until that is judged.
     bounds: Bounds = Bounds()
     idle_readings: int = 0
 
@@ -96,7 +96,7 @@ def _aged(bounds: Bounds, seen: Reading) -> Bounds:
 
 
 def _judge(before: Reading, seen: Reading, bounds: Bounds) -> Choice | None:
-    """For a loop that waits after a change. None if the change was good as far as it went."""
+    """Corrects a change of count after which the loop still waits. None if the change paid."""
     patience, speedup = 4 * bounds.patience, before.period_s / seen.period_s
     bounds = replace(bounds, period_s=seen.period_s, readings_left=patience, patience=patience)
     if seen.workers < before.workers:
@@ -107,7 +107,7 @@ def _judge(before: Reading, seen: Reading, bounds: Bounds) -> Choice | None:
     if speedup < 1 + min(seen.workers / before.workers - 1, 0.4) / 4:
         bounds = replace(bounds, most=before.workers, period_s=before.period_s)
         return Choice(before.workers, "more did not help", bounds=bounds)
-    # As many as would give this pace if each were as fast as before.
+    # The number of workers that would give this pace if each were as fast as before.
     worth = before.work_s / seen.period_s
     if worth < 0.6 * seen.workers:
         count = max(math.ceil(_HEADROOM * worth), before.workers + 1)
