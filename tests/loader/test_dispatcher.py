@@ -50,7 +50,7 @@ class SimulatedPool:
 
     def take(self, ready):
         task = self.queues[ready].pop(0)
-        parcel = types.SimpleNamespace(open=lambda: (task.indices(), None, ()))
+        parcel = types.SimpleNamespace(open=lambda: (task.indices(), None, (), None))
         return Answer(BATCH, task.id, parcel, self.rng.random(), worker=ready)
 
     def find_dead(self, hung_up):
