@@ -64,7 +64,9 @@ def _leaves(batch: Any, found: list[Any]) -> list[Any]:
 def _bytes_of(leaf: Any) -> np.ndarray:
     if isinstance(leaf, str):
         return np.frombuffer(leaf.encode(), np.uint8)
-    return (leaf.numpy() if isinstance(leaf, torch.Tensor) else leaf).reshape(-1).view(np.uint8)
+    # `.numpy()` would change the tensor's storage, which a training step does not.
+    array = np.from_dlpack(leaf) if isinstance(leaf, torch.Tensor) else leaf
+    return array.reshape(-1).view(np.uint8)
 
 
 def size_of(batch: Any) -> int:

@@ -22,13 +22,16 @@ def _prepare(
     data_loader: Any,
     add_dist_sampler: bool = True,
     move_to_device: bool = True,
+    auto_transfer: bool = True,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if not issubclass(type(data_loader), DataLoader):
-        return original(data_loader, add_dist_sampler, move_to_device, *args, **kwargs)
+        return original(
+            data_loader, add_dist_sampler, move_to_device, auto_transfer, *args, **kwargs
+        )
     # Ray's way to the device reads a batch ahead, and hides the loader's methods.
-    ours = stock = original(data_loader, add_dist_sampler, False, *args, **kwargs)
+    ours = stock = original(data_loader, add_dist_sampler, False, auto_transfer, *args, **kwargs)
     if stock is not data_loader:
         for name in _DROPPED:
             setattr(stock, name, getattr(data_loader, name))
@@ -38,6 +41,7 @@ def _prepare(
         device = importlib.import_module(_MODULE).get_device()
         if device.type != "cpu":
             ours.device, ours._has_device = device, True
+            ours._may_use_side_stream = auto_transfer
     return ours
 
 

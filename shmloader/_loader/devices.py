@@ -51,9 +51,10 @@ def _accelerator_type() -> str | None:
 class ToDevice:
     """Runs on the loop's thread. Making one starts the accelerator."""
 
-    def __init__(self, device: torch.device, from_workers: bool) -> None:
+    def __init__(self, device: torch.device, loader: Any, from_workers: bool) -> None:
         kind = device.type
-        self.has_streams = kind == _accelerator_type() and kind not in _WITHOUT_SIDE_STREAMS
+        may = getattr(loader, "_may_use_side_stream", True) and kind not in _WITHOUT_SIDE_STREAMS
+        self.has_streams = may and kind == _accelerator_type()
         if self.has_streams and device.index is None:
             device = torch.device(device.type, torch.accelerator.current_device_index())
         self._device, self._from_workers = device, from_workers

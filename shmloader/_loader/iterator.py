@@ -130,7 +130,7 @@ class InProcessIterator(LoaderIterator):
             self._pin_memory = False
         self._host = self._host or CallerHost(job, id(owned))
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
-        to_device = ToDevice(device, from_workers=False) if device else None
+        to_device = ToDevice(device, loader, from_workers=False) if device else None
         if to_device and to_device.has_streams:  # ToDevice pins the batch itself.
             self._pin_memory = False
         self._delivery = Delivery(plan, self._meter, self._is_iterable, to_device)

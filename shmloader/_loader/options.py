@@ -77,6 +77,7 @@ class HasOptions:
     device: Any = None
     # A subclass may have a `device` of its own, which is not the option.
     _has_device = False
+    _may_use_side_stream = True  # Ray Train's `auto_transfer`.
 
 
 class Options(NamedTuple):

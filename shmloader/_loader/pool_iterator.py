@@ -81,7 +81,9 @@ class PoolIterator(LoaderIterator):
             else:
                 self._forecast = None
             # Only now, as in stock: a worker that is forked once CUDA has started cannot use it.
-            to_device = ToDevice(options.device, from_workers=True) if options.device else None
+            to_device = (
+                ToDevice(options.device, loader, from_workers=True) if options.device else None
+            )
             settings = Settings(
                 most_workers=job.num_workers,
                 prefetch_factor=depth,

@@ -103,7 +103,7 @@ def _directory(facts: Facts) -> str:
             f"Each of this machine's {facts.local_ranks} ranks fills a cache of its own. Give "
             "CachedDataset a `directory`, and they share one."
         )
-    if cache.is_full:
+    if cache.is_full and cache.samples:  # With max_bytes=0, it is meant to hold none.
         return "The cache is full. Raise max_bytes, or give it a `directory` on a local disk."
     return ""
 

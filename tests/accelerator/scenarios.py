@@ -176,6 +176,15 @@ def no_event_switches_to_the_current_device_from_another():
 
 
 @scenario
+def without_a_side_stream_copies_are_plain():
+    for workers in (0, 1):
+        source, before = loader(3, workers), slow.async_copies()
+        source._may_use_side_stream = False
+        require_filled([slow.read(batch) for batch in source], 3)
+        assert slow.async_copies() == before
+
+
+@scenario
 def another_device_than_the_current_one():
     (batch,) = DataLoader(Computed(2, filled), 2, num_workers=1, device="slow:1")
     assert (batch.device.index, torch.accelerator.current_device_index()) == (1, 0)

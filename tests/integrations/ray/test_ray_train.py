@@ -45,6 +45,12 @@ SOURCE = """
             (loader := make_loader()).load_state_dict(state)
             record("loaded before", steps(prepare_data_loader(loader), 0))
             return
+        on_cpu = ray.train.torch.get_device
+        ray.train.torch.get_device = lambda: torch.device("meta")
+        moving = prepare_data_loader(make_loader(), auto_transfer=False)
+        assert next(iter(moving)).is_meta and not moving._may_use_side_stream
+        ray.train.torch.get_device = on_cpu
+        del moving
         loader = prepare_data_loader(make_loader())
         assert loader.persistent_workers and len(loader) == 6
         running = steps(loader, 0)
