@@ -68,7 +68,9 @@ def signal_own_group(number):
 def run(command, code=0, timeout=100, cwd=None, **variables):
     words, wanted = list(map(str, command)), environment(**variables)
     if _imports_torch_first(words) and warm_python.can_run(words, wanted, environment()):
-        returned, out, err = warm_python.run(words, cwd, wanted, timeout)
+        # torchmetrics is nearly all of the time that Lightning takes to import.
+        preload = ("torchmetrics",) if "lightning" in Path(words[1]).read_text() else ()
+        returned, out, err = warm_python.run(words, cwd, wanted, timeout, preload)
     else:
         with started(command, cwd, **variables) as process:
             out, err = process.communicate(timeout=timeout)

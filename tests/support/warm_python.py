@@ -1,11 +1,12 @@
 """Runs scripts in forks of an interpreter that has imported torch, which saves seconds for each.
 
 Otherwise a script runs as under `python script.py`: as `__main__`, in a session of its own, and to
-an ordinary exit. Nothing but torch, NumPy and psutil has been imported for it.
+an ordinary exit. Only torch, NumPy, psutil and the modules in `preload` have been imported for it.
 """
 
 import contextlib
 import functools
+import importlib
 import os
 import pickle
 import select
@@ -21,7 +22,7 @@ def can_run(command, environment, usual_environment):
     """A variable that Python or a library reads as it starts needs a new interpreter."""
     if sys.platform != "linux" or command[0] != sys.executable or not command[1].endswith(".py"):
         return False
-    return _read_at_start(environment) == _server(os.getpid(), usual_environment)[1]
+    return _read_at_start(environment) == _read_at_start(usual_environment)
 
 
 def _read_at_start(environment):
@@ -32,13 +33,19 @@ def _read_at_start(environment):
 _servers = {}
 
 
-def _server(pid, environment):
-    """It ends when this process closes the socket, by exiting."""
-    if pid not in _servers:
+def _server(environment, preload):
+    """The socket of a server, which ends when this process closes that socket or exits."""
+    key, variables = (os.getpid(), preload), _read_at_start(environment)
+    if key in _servers and _servers[key][1] != variables:  # Libraries set some as tests run.
+        ours, _, process = _servers.pop(key)
+        ours.close()
+        process.kill()
+        process.wait()
+    if key not in _servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, __file__, str(theirs.fileno())],
+                [sys.executable, __file__, str(theirs.fileno()), *preload],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -46,13 +53,13 @@ def _server(pid, environment):
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        _servers[pid] = ours, _read_at_start(environment), process
-    return _servers[pid]
+        _servers[key] = ours, variables, process
+    return _servers[key][0]
 
 
-def run(command, cwd, environment, timeout):
+def run(command, cwd, environment, timeout, preload=()):
     """Returns the exit code, stdout and stderr. Whatever is left of its group is killed."""
-    server, deadline = _server(os.getpid(), environment)[0], time.monotonic() + timeout
+    server, deadline = _server(environment, preload), time.monotonic() + timeout
     readers, writers = zip(os.pipe(), os.pipe(), strict=True)
     request = pickle.dumps((command[1:], os.fspath(cwd or os.getcwd()), environment))
     socket.send_fds(server, [request], writers)
@@ -127,7 +134,6 @@ def _become(arguments, cwd, environment):
 
 if __name__ == "__main__":
     del sys.path[0]  # This folder has modules named like libraries.
-    import psutil  # noqa: F401
-    import torch  # noqa: F401
-
+    for name in ("psutil", "torch", *sys.argv[2:]):
+        importlib.import_module(name)
     _become(*_serve(socket.socket(fileno=int(sys.argv[1]))))
