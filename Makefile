@@ -4,6 +4,12 @@ BIN := .venv/bin
 EXTENSION := shmloader/_C.abi3.so
 CPP := $(wildcard csrc/*/*.cpp csrc/*/*.h)
 WARNINGS := -Wall -Wextra -Wshadow -Werror
+PYTEST := -m pytest -q -n 2 --dist worksteal
+CORE := not (long or packaging or release)
+# The tests of the code that reads SHMLOADER_PATCH, and of the batches that pass through it.
+PATCH_TESTS := tests/base/test_switch.py tests/pool tests/fetch tests/loader/test_stock_parity.py \
+	tests/transport/test_payloads.py tests/transport/test_kept_batches.py \
+	tests/datasets/test_cached.py tests/datasets/test_cached_randomness.py tests/resume/test_ranks.py
 TENSOR_TESTS := tests/transport/test_payloads.py tests/transport/test_kept_batches.py \
 	tests/transport/test_fork.py tests/fetch/test_native_batches.py tests/loader/test_stock_parity.py
 MACHINE := $(shell uname -m)
@@ -13,6 +19,7 @@ QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 MACOS := build/platforms/bin/python -m ziglang c++ -target aarch64-macos
 BENCH := -m pytest -q --timeout 3600
 
+.PHONY: test-release test-python314
 .PHONY: build demo test test-unpatched test-long test-packaging test-native test-platforms test-integrations test-vision \
 	test-oldest test-torch lint soak bench bench-peers bench-keras bench-trainer wheel
 .DELETE_ON_ERROR:
@@ -25,17 +32,29 @@ demo: build
 	PYTHONPATH=. $(BIN)/python examples/demo.py
 
 test: build
-	$(BIN)/python -m pytest -q -n 2 -m "not long and not packaging" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "$(CORE)" $(ARGS)
 
 test-unpatched: build
-	SHMLOADER_PATCH=0 $(BIN)/python -m pytest -q -n 2 -m "not long and not packaging" $(ARGS)
+	SHMLOADER_PATCH=0 $(BIN)/python $(PYTEST) -m "$(CORE) and not patches" $(PATCH_TESTS) $(ARGS)
 
 test-long: build
-	$(BIN)/python -m pytest -q -n 2 -m "long or hypothesis" --hypothesis-profile thorough $(ARGS)
-	SHMLOADER_HANDOFF=dlpack $(BIN)/python -m pytest -q -n 2 -m "not long" $(TENSOR_TESTS) $(ARGS)
+	$(BIN)/python $(PYTEST) -m "long and not release" $(ARGS)
+	SHMLOADER_HANDOFF=dlpack $(BIN)/python $(PYTEST) -m "$(CORE)" $(TENSOR_TESTS) $(ARGS)
 
+# In one process, since each process would build the wheel.
 test-packaging: build
-	$(BIN)/python -m pytest -q -n 2 tests/test_packaging.py $(ARGS)
+	$(BIN)/python -m pytest -q -m "not release" tests/test_packaging.py $(ARGS)
+
+# Every test that .ci/run leaves out, and property tests with ten times the examples.
+test-release: test-python314 build build/integrations/.ready build/vision/.ready
+	$(BIN)/python $(PYTEST) -m "release or hypothesis" --hypothesis-profile thorough $(ARGS)
+	build/integrations/bin/python $(PYTEST) -m release tests/integrations/libraries $(ARGS)
+	build/integrations/bin/python -m pytest -q tests/integrations/ray $(ARGS)
+	build/vision/bin/python $(PYTEST) -m release tests/integrations/vision $(ARGS)
+
+test-python314: build build/python314/.ready
+	build/python314/bin/python -m compileall -q shmloader tests/support
+	build/python314/bin/python $(PYTEST) -m "$(CORE)" $(ARGS)
 
 test-native: build/stress-address build/stress-thread
 	build/stress-address
@@ -55,11 +74,10 @@ test-platforms: build/os-calls build/aarch64/os-calls build/aarch64/stress build
 	$(call cross_compile,$(MACOS),macos,-I build/macos -undefined dynamic_lookup)
 
 test-integrations: build build/integrations/.ready
-	build/integrations/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations/libraries \
-		tests/integrations/ray $(ARGS)
+	build/integrations/bin/python $(PYTEST) -m "not release" tests/integrations/libraries $(ARGS)
 
 test-vision: build build/vision/.ready
-	build/vision/bin/python -m pytest -q tests/integrations/vision $(ARGS)
+	build/vision/bin/python $(PYTEST) -m "not release" tests/integrations/vision $(ARGS)
 
 test-oldest: build build/oldest/.ready
 	build/oldest/bin/python -m pytest -q tests/integrations/libraries $(ARGS)
@@ -71,7 +89,7 @@ test-torch: test-torch-2.6.0 test-torch-2.9.1 test-torch-2.16.0
 test-torch-%: wheel
 	$(call environment,build/torch-$*,torch==$* --group runtime --group test)
 	build/torch-$*/bin/pip install -q --force-reinstall --no-deps dist/*.whl
-	build/torch-$*/bin/pytest -q -n 2 -m "not long and not packaging" $(ARGS)
+	build/torch-$*/bin/pytest -q -n 2 -m "$(CORE)" $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -114,6 +132,15 @@ wheel: .venv/.ready build/manylinux/.ready
 build/manylinux/.ready:
 	micromamba create -q -y -p $(CURDIR)/$(@D) --override-channels -c conda-forge patchelf \
 		gxx_impl_$(CONDA_PLATFORM)=8.5 sysroot_$(CONDA_PLATFORM)=2.28
+	touch $@
+
+# The build with the GIL, whose stable ABI loads the same extension.
+build/python314/bin/python:
+	micromamba create -q -y -p $(CURDIR)/build/python314 --override-channels -c conda-forge \
+		"python=3.14.*=*_cp314" "pip>=25.1"
+
+build/python314/.ready: pyproject.toml | build/python314/bin/python
+	$(@D)/bin/python -m pip install -q --group python314
 	touch $@
 
 define environment

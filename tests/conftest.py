@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import multiprocessing
 import resource
 import signal
@@ -38,16 +40,46 @@ multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["torch", "shmloader"])
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "patches: tests an effect that SHMLOADER_PATCH=0 turns off")
-
-
 def pytest_itemcollected(item):
-    """Each of these starts interpreters that import torch. test_spawn.py is about nothing else."""
+    """Each of these starts interpreters that import torch. test_spawn.py marks its own."""
     values = getattr(item, "callspec", None) and item.callspec.params.values()
     methods = {value for value in values or () if isinstance(value, str)}
     if "forkserver" in methods or ("spawn" in methods and item.path.name != "test_spawn.py"):
         item.add_marker("long")
+
+
+def covering(cases, strength):
+    """The positions of few cases that hold each combination of `strength` parameter values.
+
+    A case maps the parameters' names to their values. The choice is the same in each process.
+    """
+    values = [[(name, id(value)) for name, value in case.items()] for case in cases]
+    combinations = [set(itertools.combinations(each, strength)) for each in values]
+    missing, uses, chosen = set().union(*combinations), collections.Counter(), set()
+
+    def merit(position):
+        return len(combinations[position] & missing), -sum(uses[each] for each in values[position])
+
+    while missing:
+        best = max(range(len(cases)), key=merit)
+        chosen.add(best)
+        missing -= combinations[best]
+        uses.update(values[best])
+    return chosen
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    matrices = collections.defaultdict(list)
+    for item in items:
+        for marker, strength in (("each_value", 1), ("pairwise", 2)):
+            if item.get_closest_marker(marker):
+                matrices[item.function, strength].append(item)
+    for (_, strength), cases in matrices.items():
+        chosen = covering([case.callspec.params for case in cases], strength)
+        for position, case in enumerate(cases):
+            if position not in chosen:
+                case.add_marker("release")
 
 
 def pytest_runtest_setup(item):

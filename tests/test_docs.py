@@ -11,6 +11,7 @@ RUNNABLE = [page for page in PAGES if python_in(page) and page.name != "integrat
 RUNNABLE = [page for page in RUNNABLE if not needs_torchvision(page)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_page(page, tmp_path)
@@ -31,12 +32,14 @@ def test_the_reference_has_every_public_name():
     assert [name for name in shmloader.__all__ if name not in titles] == []
 
 
+@pytest.mark.long
 def test_one_view_is_read_for_each_batch():
     lines = run([sys.executable, ROOT / "examples" / "one_view_per_batch.py"]).stdout.splitlines()
     assert len(lines) == 6
     assert all(re.fullmatch(r"view (\d): mean \1\.0", line) for line in lines)
 
 
+@pytest.mark.long
 def test_the_demo_shows_stock_failing_and_shmloader_finishing():
     out = run([sys.executable, ROOT / "examples" / "demo.py"]).stdout
     assert re.search(r"stock: .* failed after.*\n.*(ancdata|open files)", out)

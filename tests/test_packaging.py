@@ -54,8 +54,17 @@ def python(tmp_path):
     return tmp_path / "env" / "bin" / "python"
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize(
+    ("installer", "source"),
+    [
+        ("pip", "wheel"),
+        pytest.param("pip", "sdist", marks=pytest.mark.release),
+        pytest.param("pip", "git", marks=pytest.mark.release),
+        pytest.param("uv", "wheel", marks=pytest.mark.release),
+        pytest.param("uv", "sdist", marks=pytest.mark.release),
+        pytest.param("uv", "git", marks=pytest.mark.release),
+    ],
+)
 def test_installing_leaves_torch_alone(checkout, built, python, installer, source, monkeypatch):
     # A wheel needs no compiler, and the others need not be fast.
     monkeypatch.setenv(*(("CXX", "false") if source == "wheel" else ("CXXFLAGS", "-O0")))

@@ -233,6 +233,7 @@ def test_it_prints_the_first_and_last_shapes(kinds, capsys):
     assert "batch['image']: Tensor float32 [1, 3, 2]" in out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
 @pytest.mark.parametrize(
     "cls", [shmloader.DataLoader, shmloader.StatefulDataLoader, data.DataLoader]

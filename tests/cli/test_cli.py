@@ -60,6 +60,7 @@ def test_run_with_stats_prints_each_loaders_table(folder):
     assert stderr.count("Verdict:") == 1
 
 
+@pytest.mark.long
 @pytest.mark.patches
 def test_run_keeps_interpreter_options_and_the_environments_sitecustomize(folder):
     (folder / "sitecustomize.py").write_text("MARK = 'mine'")
@@ -70,6 +71,7 @@ def test_run_keeps_interpreter_options_and_the_environments_sitecustomize(folder
     assert run(command, cwd=folder, PYTHONPATH=path).stdout == "mine 1\n"
 
 
+@pytest.mark.long
 @pytest.mark.patches
 def test_run_sets_options_in_child_processes_too(folder):
     (folder / "skip.py").write_text(
@@ -81,6 +83,7 @@ def test_run_sets_options_in_child_processes_too(folder):
     assert run([*CLI, "run", *settings, "skip.py", "--set", "x"], cwd=folder).stdout == "1 3\n" * 2
 
 
+@pytest.mark.long
 @pytest.mark.patches
 @pytest.mark.parametrize(
     ("setting", "message"),
@@ -91,6 +94,7 @@ def test_run_refuses_a_bad_setting_before_the_script_starts(folder, setting, mes
     assert (done.stdout, message in done.stderr) == ("", True)
 
 
+@pytest.mark.long
 def test_run_names_a_missing_script():
     assert "no file 'nowhere.py'" in run([*CLI, "run", "nowhere.py"], code=2).stderr
 
@@ -105,12 +109,14 @@ def test_doctor_reports_the_limits_and_passes(transport):
     assert not any(value.startswith("unknown") for value in facts.values())
 
 
+@pytest.mark.long
 def test_doctor_names_the_version_and_the_hand_off():
     report = run([*CLI, "doctor"], SHMLOADER_HANDOFF="dlpack").stdout
     assert f"shmloader          {shmloader.__version__}\n" in report
     assert "hand-off           DLPack\n" in report
 
 
+@pytest.mark.long
 def test_doctor_fails_where_the_pool_cannot_run():
     command = ["sh", "-c", 'ulimit -f 16 && exec "$0" "$@"', *CLI, "doctor"]
     assert "FAILED" in run(command, code=1).stdout

@@ -14,6 +14,7 @@ import sys
 import time
 import warnings
 import zlib
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,10 @@ def start(function, *arguments):
 
 
 def test_equal_datasets_share_a_cache_that_ends_with_its_last_user(folder, any_workers):
+    # multiprocessing keeps a descriptor for each of its servers, once it has started them.
+    resource_tracker.ensure_running()
+    if any_workers.get("multiprocessing_context") == "forkserver":
+        forkserver.ensure_running()
     before = baseline(descriptors)
     first, second = (CachedDataset(Computed(8, filled), 1e9, directory=folder) for _ in range(2))
     assert epoch(first, **any_workers).hits == 0
@@ -66,10 +71,11 @@ def test_equal_datasets_share_a_cache_that_ends_with_its_last_user(folder, any_w
     assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
     assert epoch(pickle.loads(pickle.dumps(second))).hits == 8
     del second
-    assert baseline(descriptors) == before or any_workers  # multiprocessing keeps its servers.
+    assert baseline(descriptors) == before
     assert not list(folder.iterdir())
 
 
+@pytest.mark.long
 def test_ranks_hit_what_the_others_loaded(tmp_path, folder):
     source = f"""
         torch.distributed.init_process_group("gloo")
@@ -160,6 +166,7 @@ def test_frozen_values_are_kept_too(folder):
     assert runs[0] == runs[1]
 
 
+@pytest.mark.long
 def test_a_later_run_hits_and_an_edit_to_the_code_starts_afresh(tmp_path, folder):
     source = f"""
         class Data:
@@ -305,6 +312,7 @@ def test_max_bytes_bounds_all_writers_together(folder):
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 21 * SAMPLE_BYTES + 8192
 
 
+@pytest.mark.long
 def test_a_temporary_cache_is_gone_after_torchs_spawned_workers(tmp_path, folder):
     (path := tmp_path / "job.py").write_text(f"""
 import shmloader, torch

@@ -229,6 +229,7 @@ def test_close_gives_up_on_a_sample_that_is_stuck():
         next(batches)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 1])
 def test_ctrl_c_starts_no_more_samples_and_the_loop_can_go_on(tmp_path, workers):
     source = f"""

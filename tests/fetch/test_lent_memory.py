@@ -188,6 +188,7 @@ def test_a_gather_in_a_worker_is_written_into_the_ring(any_workers):
     assert all(is_in_ring(region_of(batch.data_ptr())) == bool(any_workers) for (batch,) in batches)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_collates_scratch_memory_is_neither_kept_with_its_result_nor_committed(tmp_path, workers):
     source = f"""
@@ -203,6 +204,7 @@ def test_a_collates_scratch_memory_is_neither_kept_with_its_result_nor_committed
     run(script(tmp_path, source))
 
 
+@pytest.mark.long
 def test_memray_can_follow_the_fork(tmp_path):
     pytest.importorskip("memray")
     source = """

@@ -136,6 +136,7 @@ def test_uninstall_undoes_everything():
         list(shmloader.DataLoader(Computed(1, lambda index: 1 // index)))
 
 
+@pytest.mark.long
 def test_the_options_reach_a_new_interpreter(tmp_path):
     source = """
         import subprocess

@@ -34,6 +34,7 @@ def slowly(index):
     return draws(index)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize(
@@ -83,6 +84,7 @@ def test_each_worker_has_its_own_seed_and_an_id_below_the_count_that_it_is_told(
     assert max(ids) < counts.pop()
 
 
+@pytest.mark.long
 def test_under_spawn(restless):
     dataset = Computed(10**6, identity)
     loader = DataLoader(dataset, None, num_workers="auto", multiprocessing_context="spawn")

@@ -25,7 +25,7 @@ def warnings_of(loader, epochs=1):
     return batches, [str(each.message) for each in caught if "has waited" in str(each.message)]
 
 
-@pytest.mark.long
+@pytest.mark.release
 def test_a_lock_inherited_through_fork_is_named_after_30_seconds(tmp_path):
     source = """
         import threading
@@ -51,6 +51,7 @@ def test_a_lock_inherited_through_fork_is_named_after_30_seconds(tmp_path):
     assert "_write_stack" not in text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL], ids=["GIL free", "GIL held"])
 def test_taking_the_stack_does_not_cut_short_a_sleep_in_c(library):
     def stuck_here(_):
@@ -61,6 +62,7 @@ def test_taking_the_stack_does_not_cut_short_a_sleep_in_c(library):
     assert "in stuck_here" in warning
 
 
+@pytest.mark.long
 def test_a_dataset_that_is_always_slow_gets_one_warning():
     def stuck_here(index):
         until = time.monotonic() + 1.5

@@ -66,6 +66,7 @@ def test_other_modes_change_no_batch(mode):
     assert all(is_filled(batch, n) for n, batch in enumerate(got))
 
 
+@pytest.mark.long
 def test_workers_that_start_under_a_profiler_are_as_quiet_as_stocks(tmp_path):
     source = """
         cls = DataLoader if sys.argv[1] == "ours" else torch.utils.data.DataLoader

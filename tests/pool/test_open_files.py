@@ -76,6 +76,7 @@ def test_the_offset_is_that_of_the_fork_though_the_parent_moves_on(path):
         assert list(batches) == [record(1)]
 
 
+@pytest.mark.long
 def test_a_file_that_a_fork_server_opened(path):
     (path.parent / "opened.py").write_text("FILE = open('records', 'rb', 0)")
     source = """

@@ -179,6 +179,7 @@ def test_workers_forked_from_a_foreign_thread_exit_cleanly(tmp_path):
     assert run(script(tmp_path, source), PYTHONUNBUFFERED="").stdout == "read\n0\n"
 
 
+@pytest.mark.long
 def test_stuck_workers_get_five_seconds_together_and_are_killed_with_a_warning():
     loader = DataLoader(Computed(2, lambda _: time.sleep(600)), num_workers=2)
     stuck = [iter(loader) for _ in range(3)]
@@ -398,6 +399,7 @@ def test_a_closed_loaders_ring_goes_with_its_last_batch_though_the_iterator_is_k
     assert descriptors() == with_ring - 1
 
 
+@pytest.mark.long
 def test_many_loaders_leave_nothing_behind(transport):
     def use():
         loader = DataLoader(Computed(12, filled), 2, num_workers=2)

@@ -45,6 +45,7 @@ def test_lambdas_closures_and_local_classes(method):
     loader.close()
 
 
+@pytest.mark.long
 def test_a_notebooks_classes(method):
     source = f"""
         import dataclasses
@@ -60,6 +61,7 @@ def test_a_notebooks_classes(method):
     assert run([sys.executable, "-c", PRELUDE + textwrap.dedent(source)]).stdout == "True\n"
 
 
+@pytest.mark.long
 def test_a_scripts_names_go_by_reference(tmp_path, method):
     source = f"""
         import threading
@@ -90,6 +92,7 @@ class CountsPickles(Computed):
         return vars(self)
 
 
+@pytest.mark.long
 def test_the_dataset_is_serialised_once_and_the_collector_is_as_usual(method):
     before = CountsPickles.pickled
     dataset = CountsPickles(3, lambda index: [index, *gc.get_threshold()])
@@ -98,6 +101,7 @@ def test_the_dataset_is_serialised_once_and_the_collector_is_as_usual(method):
     assert CountsPickles.pickled == before + 1
 
 
+@pytest.mark.long
 def test_what_was_shared_stays_shared_and_so_do_large_tensors(method):
     context = multiprocessing.get_context(method)
     large, small = torch.zeros(100_000), torch.zeros(1).share_memory_()
@@ -131,6 +135,7 @@ def test_many_small_tensors_need_no_more_descriptors(method):
     assert peak(10) == peak(100_000)
 
 
+@pytest.mark.long
 def test_views_of_a_large_tensor_arrive_as_views(method):
     whole = torch.arange(200_000).view(4, -1)
     array = whole.numpy()
@@ -147,6 +152,7 @@ class FailsToLoad:
         return int, ("not a number",)
 
 
+@pytest.mark.long
 def test_start_up_errors_are_raised_in_the_caller(method):
     options = {"num_workers": 1, "multiprocessing_context": method}
     with pytest.raises(TypeError, match="could not send the dataset"):
@@ -167,6 +173,7 @@ def test_a_datasets_connection_error_is_not_taken_for_the_servers_death(method):
         iter(DataLoader(Offline([1]), num_workers=1, multiprocessing_context=method))
 
 
+@pytest.mark.long
 def test_a_missing_main_guard_is_raised_in_the_caller(tmp_path, method):
     source = f'list(DataLoader(range(2), num_workers=1, multiprocessing_context="{method}"))'
     stderr = run(script(tmp_path, source), code=1).stderr

@@ -154,6 +154,7 @@ def epoch_of(loader, epoch):
 at_an_epochs_end = pytest.mark.parametrize("moment", ["in the last step", "after the loop"])
 
 
+@pytest.mark.pairwise
 @at_an_epochs_end
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [*REPEATABLE, *VARYING_BY_CALL, ShufflesOnAndSaves])

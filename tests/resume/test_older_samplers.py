@@ -31,6 +31,7 @@ def train(job, loader, first, end=5):
             yield [epoch, batch.tolist()]
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("when", FIRST_EPOCH)
 @pytest.mark.parametrize("job", JOBS)

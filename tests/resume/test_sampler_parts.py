@@ -228,6 +228,8 @@ def check(parts):
                 assert got == want[count:], (epoch, done, start)
 
 
+@pytest.mark.hypothesis
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("share", range(2))
 def test_every_resume_is_exact_or_needs_a_state(share):

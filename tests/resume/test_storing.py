@@ -49,6 +49,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 def test_background_saves_may_reuse_their_staging(tmp_path, order, workers):

@@ -79,6 +79,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "holder"),
     [*((source, "list") for source in SOURCES), *(("own generator", holder) for holder in HOLDERS)],

@@ -2,5 +2,5 @@ from hypothesis import settings
 
 
 def examples(count):
-    """So many in `make test-long`, and a share of them in `make test`."""
+    """So many in `make test-release`, and a share of them in `make test`."""
     return max(count * settings.default.max_examples // 100, 2)

@@ -260,6 +260,7 @@ def test_no_batch_is_lost_where(tmp_path, faults):
     assert result.stdout == "40\n20 40\n"
 
 
+@pytest.mark.long
 def test_a_data_limit_loses_no_batch_and_leaves_the_program_its_room(tmp_path):
     source = """
         import resource
@@ -309,6 +310,7 @@ def test_a_loader_with_live_persistent_workers_can_be_read_in_another_loaders_wo
         assert sorted(inner) == want == list(range(100, 109))
 
 
+@pytest.mark.long
 def test_memory_returns_when_the_users_own_child_exits_though_no_loader_runs(tmp_path):
     source = """
         loader = DataLoader(Computed(6400, filled), 16, num_workers=2)

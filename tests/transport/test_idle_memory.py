@@ -18,6 +18,7 @@ def use(batches):
     assert all(is_filled(batch, n, 32) for n, batch in enumerate(batches))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("persistent", [False, True])
 def test_idle_loaders_together_hold_about_as_much_as_one(persistent, transport):
     loaders = [make(persistent_workers=persistent) for _ in range(6)]

@@ -41,6 +41,7 @@ def turn_over(loader):
     assert all(is_filled(batch, number) for number, batch in enumerate(loader))
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("alias", ALIASES.values(), ids=ALIASES)
 def test_an_alias_outlives_epochs_breaks_and_the_loader(alias, persistent, transport):

@@ -134,6 +134,7 @@ def test_datasets(make):
     assert len(ours) == 12
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("sets_epoch", [False, True])
 @pytest.mark.parametrize("after", [2, 6, 7, 9])
 @pytest.mark.parametrize(
@@ -199,7 +200,7 @@ def test_without_hooks_what_needs_them_is_refused(tmp_path):
         with pytest.raises(RuntimeError, match="Lightning.*SHMLOADER_PATCH=0"):
             shmloader.StatefulDataLoader(range(4)).state_dict()
     """
-    run(["env", "SHMLOADER_PATCH=0", *script(tmp_path, source)])
+    run(script(tmp_path, source), SHMLOADER_PATCH="0")
 
 
 class Regressor(torch.nn.Linear):

@@ -104,6 +104,7 @@ SAVED = {
 }
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("when", SAVED)
 @pytest.mark.parametrize(("make_loader", "settings"), RUNS.values(), ids=RUNS)
 def test_resume_through_a_checkpoint(tmp_path, when, make_loader, settings):
@@ -145,6 +146,7 @@ def fit_and_save(folder, hook, make_loader, settings, seed=0, path=None):
     return model.seen, saver.saved
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start", "on_before_backward"])
 @pytest.mark.parametrize("name", ["shuffled", "limited", "no length", "two loaders", "reloaded"])
 def test_a_batch_that_was_not_trained_on_comes_again(tmp_path, name, hook):
@@ -171,6 +173,7 @@ def fit_with_sampler(folder, kind, when, workers, path=None, epoch=None, **setti
     return model.seen
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("when", SAVED)
 @pytest.mark.parametrize("kind", REPEATABLE)
@@ -181,6 +184,7 @@ def test_a_sampler_goes_on_from_the_end_of_an_epoch(tmp_path, kind, when, worker
         assert fit_with_sampler(tmp_path, kind, when, workers, path) == whole[step:], step
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("settings", [reload(1), reload(3), {"limit_train_batches": 1}], ids=str)
 @pytest.mark.parametrize("kind", REPEATABLE[:4])
 def test_a_sampler_goes_on_where_epochs_are_reloaded_or_cut_short(tmp_path, kind, settings):
@@ -225,6 +229,7 @@ def test_a_batch_sampler_with_no_length_is_told_its_epoch(tmp_path, when):
     test_resume_through_a_checkpoint(tmp_path, when, make_loader, {})
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("when", SAVED)
 @pytest.mark.parametrize("kind", [*VARYING_BY_CALL, ShufflesOnAndSaves])
 def test_a_set_epoch_whose_earlier_calls_matter_is_exact(tmp_path, kind, when):
@@ -246,6 +251,7 @@ def test_a_sampler_that_cannot_repeat_itself_is_refused_and_the_way_on_works(tmp
     assert [epoch for epoch, _ in fit_with_sampler(*arguments, path, epoch=2)] == [2, 2, 3, 3]
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("cls", ["Model", "Scheduled"])
 @pytest.mark.parametrize("settings", [{}, reload(1)], ids=str)
 @pytest.mark.parametrize("when", SAVED)
@@ -276,6 +282,7 @@ def plain(_):
     return DataLoader(Computed(8, augmented), 2, batch_seed=1)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("when", ["by steps", "after the epoch"])
 @pytest.mark.parametrize("name", ["shuffled", "no length", "no length, a state", "reloaded"])
 def test_resume_when_the_schedule_counts_its_steps(tmp_path, name, when):

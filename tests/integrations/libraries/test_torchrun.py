@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from support.processes import run, script, torchrun
 
 TRAIN = """
@@ -64,6 +66,7 @@ RESUME = """
 """
 
 
+@pytest.mark.release
 def test_an_epoch_goes_on_from_two_processes_to_three_and_to_one(tmp_path):
     _, path = script(tmp_path, RESUME)
 

@@ -46,7 +46,11 @@ else:
 
 @pytest.mark.patches
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("options", [["--set", "batch_seed=0"], []], ids=["batch_seed", "without"])
+@pytest.mark.parametrize(
+    "options",
+    [["--set", "batch_seed=0"], pytest.param([], marks=pytest.mark.release)],
+    ids=["batch_seed", "without"],
+)
 def test_a_killed_masked_lm_job_repeats_its_losses_only_with_batch_seed(tmp_path, options):
     def losses(name):
         return list(map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines()))

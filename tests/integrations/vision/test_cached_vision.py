@@ -44,6 +44,7 @@ def epochs(dataset, between=lambda epoch: None, **options):
 
 def check_against_uncached(dataset, directory=None, **options):
     got, cache = epochs(CachedDataset(dataset, 1e8, directory=directory), **options)
+    options.pop("multiprocessing_context", None)  # Forks give the same batches, with no imports.
     assert_same(got, epochs(dataset, **options)[0])
     assert cache.hit_rate == 1
     return cache
