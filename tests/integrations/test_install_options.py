@@ -98,6 +98,8 @@ def test_a_loader_that_an_option_does_not_fit_runs_without_it_and_says_so_once(
     shmloader.install(**{option: True if option == "prefetch_next_epoch" else 2})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # Python 3.12 and later warn at each fork while a thread of an earlier test is alive.
+        warnings.filterwarnings("ignore", r".*use of fork\(\) may lead", DeprecationWarning)
         loader = make()
         assert torch.cat([*loader, *loader]).tolist() == [0, 1, 0, 1]
     (warning,) = caught
