@@ -106,7 +106,7 @@ class Fused:
         if inputs and (program := self._current_program(inputs > 1)):
             return "\n    ".join(["fuse(", *program.plan.lines()]) + "\n)"
         if not inputs:
-            reason = "its input is passed by name"
+            reason = "it was called with a keyword"
         elif not AVAILABLE:
             reason = "no kernels on this system"
         elif not _has_torchvision():

@@ -86,7 +86,7 @@ def test_repr_counts_the_samples_that_a_step_could_not_take():
     fused(PHOTO), fused(PHOTO.convert("CMYK"))
     assert "as it is for 1 of 2 samples" in repr(fused)
     fused(img=PHOTO)
-    assert "as it is (its input is passed by name)" in repr(fused)
+    assert "as it is (it was called with a keyword)" in repr(fused)
 
 
 def reverse(*inputs):
