@@ -14,7 +14,13 @@ from .rebuilding import rebuilt, would_lose_features
 
 _MODULE = "ray.train.torch"
 # Ray leaves these out of the loader that it builds.
-_DROPPED = ("prefetch_factor", "multiprocessing_context", "in_order", "pin_memory_device")
+_DROPPED = (
+    "persistent_workers",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "in_order",
+    "pin_memory_device",
+)
 
 
 def _prepare(
@@ -34,7 +40,7 @@ def _prepare(
     ours = stock = original(data_loader, add_dist_sampler, False, auto_transfer, *args, **kwargs)
     if stock is not data_loader:
         for name in _DROPPED:
-            setattr(stock, name, getattr(data_loader, name))
+            object.__setattr__(stock, name, getattr(data_loader, name))  # torch locks the first.
         ours = rebuilt(data_loader, stock)
         _carry_place(data_loader, ours)
     if move_to_device and options.Options.of(ours).device is None:
