@@ -69,7 +69,7 @@ class Program:
         while at < len(todo):
             stage, at = todo[at], at + 1
             if isinstance(stage, _Entry):
-                if not plan.spreads or type(value) is Draft or _is_several(value):
+                if not plan.spreads or type(value) is Draft or stages.is_several(value):
                     chance = stage.node.settings
                     if chance is not None and not rules.draws_its_turn(
                         type(stage.node.step), chance
@@ -105,10 +105,6 @@ def unasked_program(
     twin = object.__new__(type(transform))
     object.__setattr__(twin, "__dict__", vars(transform))
     return Program(Plan(twin, spreads, fuses, functools.partial(original, twin)))
-
-
-def _is_several(value: Any) -> bool:
-    return type(value) is tuple and len(value) > 1
 
 
 def _converts(node: Node) -> bool:

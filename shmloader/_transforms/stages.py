@@ -18,6 +18,11 @@ def finished(value: Any) -> Any:
     return value.finish() if type(value) is Draft else value
 
 
+def is_several(value: Any) -> bool:
+    """Whether a v2 step that is given `*value` sees the same tuple."""
+    return type(value) is tuple and len(value) > 1
+
+
 class Fused:
     """Takes a Draft, or what the original steps would be given, and passes on either."""
 
@@ -65,7 +70,7 @@ class Fused:
 
     def _draft_of(self, value: Any) -> Draft | None:
         if self._spreads:
-            return draft_of_sample(value) if type(value) is tuple and len(value) > 1 else None
+            return draft_of_sample(value) if is_several(value) else None
         return draft_of(value) or (draft_of_sample(value) if self._takes_samples else None)
 
     def _take_anew(self, value: Any, own: OwnDraws) -> Any:
