@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -68,9 +69,11 @@ class BatchRunner:
         return True
 
     def open(
-        self, snapshot: dict[str, Any] | None, after_loading: Callable[[], None] | None = None
+        self,
+        snapshot: dict[str, Any] | None,
+        around_iter: AbstractContextManager[Any] | None = None,
     ) -> None:
-        """Starts to read the dataset. `after_loading` runs before an IterableDataset's `iter`."""
+        """Starts to read the dataset. An IterableDataset's `iter` runs inside `around_iter`."""
         job, start, host = self._job, self._start, self._host
         seed_key = None
         if start.seed_key and job.is_iterable:  # The dataset may shuffle in `__iter__`.
@@ -80,7 +83,7 @@ class BatchRunner:
         before = host.enter((start.epoch, start.worker, None, None), seed_key)
         try:
             if job.is_iterable:
-                self._samples = IterableSamples(job, snapshot, host.stop_flag, after_loading)
+                self._samples = IterableSamples(job, snapshot, host.stop_flag, around_iter)
             elif start.concurrency or start.skips_bad_samples:
                 from .managed_samples import ManagedSamples  # It imports asyncio, which is slow.
 
@@ -141,6 +144,9 @@ class BatchRunner:
             return END, None
         finally:
             host.leave(before)
+
+    def load(self, indices: Any) -> Any:
+        return self._samples.load(indices)
 
     def _make(self, indices: Any, load: Load | None) -> Any:
         job, native, lender = self._job, self._native, self._host.lender

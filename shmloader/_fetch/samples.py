@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch.utils.data import Subset
@@ -81,14 +82,13 @@ class IterableSamples:
         job: Job,
         snapshot: dict[str, Any] | None,
         stop_flag: Sequence[int],
-        after_loading: Callable[[], None] | None,
+        around_iter: AbstractContextManager[Any] | None,
     ) -> None:
         self._job = job
         self._stop_flag = stop_flag
         self.ended = dataset_state.restore_dataset(job.dataset, snapshot)
-        if after_loading:
-            after_loading()
-        self.iterator: Any = None if self.ended else iter(job.dataset)
+        with around_iter or nullcontext():
+            self.iterator: Any = None if self.ended else iter(job.dataset)
         dataset_state.restore_iterator(self.iterator, snapshot)
 
     def load(self, placeholders: Any) -> Any:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from shmloader._base import rng, seeding
 from shmloader._transport import END, Job, Start
 
 from . import dataset_state, digests
+from .seeded_draws import BY_BATCHES, BY_ITER, SeededDraws
 
 Snapshot = dict[str, Any]
 
@@ -22,8 +24,11 @@ Snapshot = dict[str, Any]
 class Runner(Protocol):
     """The methods of `BatchRunner` through which a stream reads its dataset."""
 
-    def open(self, snapshot: Snapshot | None, after_loading: Callable[[], None]) -> None: ...
-    def produce(self, batch_index: int, indices: Any, param: Any) -> tuple[int, Any]: ...
+    def open(self, snapshot: Snapshot | None, around_iter: AbstractContextManager[Any]) -> None: ...
+    def load(self, indices: Any) -> Any: ...
+    def produce(
+        self, batch_index: int, indices: Any, param: Any, load: Callable[[Any], Any]
+    ) -> tuple[int, Any]: ...
     def snapshot(self, at_end: bool) -> Snapshot | None: ...
 
 
@@ -48,7 +53,7 @@ class Stream:
     def __init__(self, job: Job, start: Start, is_in_worker: bool) -> None:
         self._job, self._start = job, start
         self._plan: StreamStart = start.stream
-        self._context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self._context: AbstractContextManager[Any] = nullcontext()
         if self._plan.seeds and not is_in_worker:
             self._context = seeding.PrivateGenerators(self._plan.seeds)
         # `batch_seed` seeds the global generators for each batch, so they have no state to save.
@@ -56,6 +61,7 @@ class Stream:
         self._takes_snapshots = bool(start.snapshot_every) and not dataset_state.omits_buffer(
             job.dataset
         )
+        self._draws = SeededDraws({})
         self._count = 0
         self._digest: digests.Digest = {}
         self._refusal: str | None = None
@@ -97,14 +103,24 @@ class Stream:
             (at for at in now if before.get(at, now[at]) != now[at] == started.get(at)), None
         )
 
-    def _step(self, runner: Runner, *task: Any) -> tuple[int, Any]:
+    def _step(
+        self, runner: Runner, batch_index: int, placeholders: Any, param: Any
+    ) -> tuple[int, Any]:
+        def load(indices: Any) -> Any:
+            with self._counting_draws(BY_BATCHES):
+                return runner.load(indices)
+
         self._count += 1
-        kind, batch = runner.produce(*task)
+        kind, batch = runner.produce(batch_index, placeholders, param, load)
         if len(self._attributes) == 1:
             self._attributes.append(digests.of_attributes(self._job.dataset))
         if kind != END:
             self._digest = digests.extend(self._digest, batch)
         return kind, batch
+
+    def _counting_draws(self, name: str) -> AbstractContextManager[Any]:
+        is_needed = self._start.seed_key and self._takes_snapshots
+        return self._draws.counting(name) if is_needed else nullcontext()
 
     def _find_generators(self) -> None:
         self._generators = rng.held_by(dataset=self._job.dataset, collate_fn=self._job.collate_fn)
@@ -121,7 +137,8 @@ class Stream:
             if not rng.is_at(self._generators[path], self._at_start.get(path)):
                 self._drawn.add(path)
         used = self._drawn & self._generators.keys()
-        return {path: rng.dump(self._generators[path]) for path in sorted(used)}
+        states = {path: rng.dump(self._generators[path]) for path in sorted(used)}
+        return states | self._draws.checksums
 
     def _resume(self, runner: Runner, saved: Snapshot | None) -> None:
         if saved is None or not saved["generators"]:
@@ -151,16 +168,20 @@ class Stream:
         yield origin, {}
 
     def _open(self, runner: Runner, snapshot: Snapshot | None, generators: dict[str, str]) -> None:
-        def after_loading() -> None:
+        @contextlib.contextmanager
+        def around_iter() -> Iterator[None]:
             if snapshot is not None:
                 self._find_generators()  # `load_state_dict` may have made new ones.
             self._set_generators(generators)
+            with self._counting_draws(BY_ITER):
+                yield
 
         for path in self._at_start.keys() & self._generators.keys():
             rng.restore(self._generators[path], self._at_start[path])
         self._drawn = {*self._plan.generators, *generators}
         self._count, self._digest = (snapshot["count"], snapshot["digest"]) if snapshot else (0, {})
-        runner.open(snapshot, after_loading)
+        self._draws = SeededDraws(snapshot["generators"] if snapshot else {})
+        runner.open(snapshot, around_iter())
 
     def _replay(self, runner: Runner, goal: int) -> None:
         plan = self._plan

@@ -138,6 +138,37 @@ class ShuffledInBlocks(Counting):
         self.place = 0
 
 
+class ShuffledInIter(Counting):
+    """Draws its order in `iter()` itself, and with `only_the_rest` by how many samples are left."""
+
+    def __init__(self, length, function, only_the_rest):
+        super().__init__(length, function)
+        self.only_the_rest = only_the_rest
+
+    def __iter__(self):
+        first = self.place if self.only_the_rest else 0
+        order = first + torch.randperm(self.length - first)
+        return self.read(order[self.place - first :].tolist())
+
+    def read(self, indices):
+        for index in indices:
+            self.place += 1
+            yield self.function(index)
+        self.place = 0
+
+
+class Buffered(Counting):
+    """Its state lacks the samples that wait in its shuffle buffer."""
+
+    def __iter__(self):
+        buffer = []
+        for sample in super().__iter__():
+            buffer.append(sample)
+            if len(buffer) == 3:
+                yield buffer.pop(random.randrange(3))
+        yield from buffer
+
+
 def described(index):
     info = get_batch_info()
     return draws(index), info.epoch, info.batch_index, info.param
@@ -191,6 +222,9 @@ KINDS = {
     "journal": lambda f: (Computed(16, f), {"sampler": InPlace()}),
     "stream that shuffles": lambda f: (ShuffledInBlocks(12, f, 12), {}),
     "stream that shuffles blocks": lambda f: (ShuffledInBlocks(12, f, 3), {}),
+    "stream that shuffles in iter": lambda f: (ShuffledInIter(12, f, False), {}),
+    "stream that shuffles the rest": lambda f: (ShuffledInIter(12, f, True), {}),
+    "stream that shuffles in a buffer": lambda f: (Buffered(12, f), {}),
     "stream": lambda f: (Sharded(11, f), {}),
     "stateful stream": lambda f: (Counting(11, f), {}),
     "stateful stream iterator": lambda f: (WithCursor(5), {}),
@@ -282,6 +316,41 @@ def test_skipped_samples_are_not_loaded(kind):
 
     list(resumed(make, 3)[1])
     assert sorted(loaded) == list(range(11))
+
+
+@pytest.mark.parametrize("batch_seed", [None, 3])
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.startswith("stream that shuf")])
+def test_a_stream_whose_state_lacks_its_order_resumes_from_each_batch(kind, every, batch_seed):
+    """With single samples, a batch that is repeated in a wrong order often agrees by chance."""
+
+    def make(seed):
+        seed_everything(seed)
+        dataset, _ = KINDS[kind](identity)
+        return StatefulDataLoader(
+            dataset, None, batch_seed=batch_seed, snapshot_every_n_steps=every
+        )
+
+    loader = make(0)
+    saved = [(sample, loader.state_dict()) for sample in steps(loader, 2)]
+    for done, (_, state) in enumerate(saved[:13], 1):
+        (twin := make(1)).load_state_dict(state)
+        want = [sample for sample, _ in saved[done:]]
+        assert list(itertools.islice(steps(twin, 2), len(want))) == want
+
+
+@pytest.mark.parametrize("kind", ["stateful stream", "stream that shuffles in iter"])
+def test_under_batch_seed_a_random_stream_repeats_one_batch_and_not_the_epoch(kind):
+    loaded = []
+
+    def make():
+        dataset, _ = KINDS[kind](lambda index: loaded.append(index) or random.random())
+        return StatefulDataLoader(dataset, 2, batch_seed=3)
+
+    _, twin = resumed(make, 4)
+    loaded.clear()
+    rest = torch.cat(list(twin))
+    assert len(loaded) == len(rest) + 2
 
 
 def test_a_stream_without_a_state_is_fast_forwarded_with_a_warning():
