@@ -4,8 +4,7 @@
 #ifdef __aarch64__
 #include <arm_neon.h>
 
-#include "image/colour.h"
-#include "image/tensor_colour.h"
+#include "image/plain_colour.h"
 
 namespace shmloader::image {
 namespace {
@@ -102,18 +101,7 @@ void mix_rows(const Weights& weights, int64_t output, const uint8_t* const* in, 
 }  // namespace
 
 const Kernels* neon_kernels() {
-  static constexpr Kernels kKernels = {"neon",
-                                       resize_rows,
-                                       mix_rows,
-                                       colour::blend_bytes,
-                                       colour::saturate,
-                                       colour::shift_hue,
-                                       colour::sum_greys,
-                                       colour::solarize,
-                                       colour::pick_channels,
-                                       tensor_colour::contrast,
-                                       tensor_colour::saturate,
-                                       tensor_colour::shift_hue};
+  static constexpr Kernels kKernels = with_plain_colour("neon", resize_rows, mix_rows);
   return &kKernels;
 }
 

@@ -158,9 +158,11 @@ def hooks_in(state: dict[str, Any]) -> list[Any]:
     return hooks if compiled is None else [*hooks, [compiled]]
 
 
-def all_modules_are_hooked() -> bool:
+def sees_every_call() -> bool:
+    """Whether a mode or a global module hook is active, and would miss the calls that we skip."""
     module = torch.nn.modules.module
-    return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
+    hooks = module._global_forward_hooks or module._global_forward_pre_hooks
+    return bool(hooks) or modes_can_change_operators()
 
 
 def modes_can_change_operators() -> bool:

@@ -12,9 +12,15 @@ from shmloader._transport import Clocks
 from .facts import CacheStats, Facts
 from .meter import Meter
 from .trace import BatchTimes
+from .transforms import TransformStats
 
 
-def measured_facts(meter: Meter, recent: tuple[BatchTimes, ...], cache: CacheStats | None) -> Facts:
+def measured_facts(
+    meter: Meter,
+    recent: tuple[BatchTimes, ...],
+    cache: CacheStats | None,
+    transforms: tuple[TransformStats, ...],
+) -> Facts:
     count = sum(meter.batches)
     if count < 2:
         return Facts(meter.setup, count)
@@ -67,7 +73,7 @@ def measured_facts(meter: Meter, recent: tuple[BatchTimes, ...], cache: CacheSta
         integer_indices=_integer_indices(meter),
         spare_bytes=machine.spare_memory(),
         has_torchvision="torchvision" in sys.modules,
-        transforms=meter.transforms.snapshot(),
+        transforms=transforms,
         cache=cache,
     )
 

@@ -155,5 +155,6 @@ def take_snapshot(
         transforms=meter.transforms.snapshot(),
     )
     recent = tuple(map(BatchTimes._make, meter.recent.copy()))
-    vars(stats).update(_facts=measured_facts(meter, recent, stats.cache), _recent=recent)
+    facts = measured_facts(meter, recent, stats.cache, stats.transforms)
+    vars(stats).update(_facts=facts, _recent=recent)
     return stats

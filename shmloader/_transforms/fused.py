@@ -66,8 +66,7 @@ class Fused:
         return self.__wrapped__(*inputs, **named)
 
     def _current_program(self, spreads: bool = False) -> Program | None:
-        """None while a mode or a hook would miss the calls that fusing leaves out."""
-        if torch_private.modes_can_change_operators() or torch_private.all_modules_are_hooked():
+        if torch_private.sees_every_call():
             return None
         program = self._programs.get(spreads)
         if program and program.plan.transform is self.__wrapped__ and program.plan.is_current():

@@ -162,7 +162,7 @@ class _Followed:
         if self._untimed > 0 or not _work.is_worth_timing():
             self._untimed -= 1
             return None
-        if torch_private.modes_can_change_operators() or torch_private.all_modules_are_hooked():
+        if torch_private.sees_every_call():
             return None
         transform, program = self._transform(), self._programs.get(spreads)
         if program and not program.plan.is_current_for(transform):

@@ -19,6 +19,14 @@ class OwnDraws(TorchFunctionMode):
         super().__init__()
         self.generator, self.python = torch.Generator().manual_seed(seed), random.Random(seed)
 
+    def states(self) -> dict[str, Any]:
+        """By the names that the global generators have in `rng.BY_NAME`."""
+        return {"random": self.python.getstate(), "torch": self.generator.get_state()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        self.python.setstate(states["random"])
+        self.generator.set_state(states["torch"])
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", None) in _DRAWS:

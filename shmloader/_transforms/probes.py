@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
+from shmloader._base import rng
+
 from . import pillow, rules, tables
 from .draft import Unfused, draft_of, draft_of_sample
 from .own_draws import OwnDraws
@@ -27,11 +29,11 @@ def _agree(
     def outcome(call: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
         with OwnDraws(seed) as own:
             result = call(own.twin_of(step) if in_python else step, value)
-        return result, (own.generator.get_state().numpy().tobytes(), own.python.getstate())
+        return result, own.states()
 
     our_result, our_draws = outcome(ours)
     their_result, their_draws = outcome(lambda step, value: step(value))
-    return our_draws == their_draws and tables.are_same(our_result, their_result)
+    return rng.are_equal(our_draws, their_draws) and tables.are_same(our_result, their_result)
 
 
 def _fused(rule: rules.Edit, step: Any, value: Any) -> Any:
