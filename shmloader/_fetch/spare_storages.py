@@ -7,7 +7,6 @@ only reference left.
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 
 import torch
@@ -51,11 +50,18 @@ class _Kept:
         return is_in_place and not storage.is_shared() and not is_known
 
 
-# One list for the process, so that iterators which are left in mid-epoch do not add up.
-_kept: list[_Kept] = []
-# Weak references to the storages of the last epoch. The loop may still hold its last batch.
-_let_go: list[_Kept] = []
-_lock = threading.Lock()
+class _Shelf:
+    """One for the process, so that iterators which are left in mid-epoch do not add up."""
+
+    def __init__(self) -> None:
+        self.kept: list[_Kept] = []
+        # Weak references to the storages of the last epoch. The loop may still hold its last batch.
+        self.let_go: list[_Kept] = []
+
+
+# Whoever uses the shelf takes it out of here, and puts it back. Unlike a lock, a shelf that is lost
+# to Ctrl-C or a fork frees its storages, and another thread or a signal handler starts a new one.
+_slot: list[_Shelf] = []
 _batch_numbers = itertools.count()
 
 
@@ -73,39 +79,32 @@ class SpareStorages:
 
     def take(self, sizes: tuple[int, ...]) -> list[torch.UntypedStorage]:
         """Returns storages of exactly these sizes, for one batch."""
-        # Never wait: this may be a signal handler, or the child of a fork.
-        if not _lock.acquire(blocking=False):
-            return [_new_storage(size) for size in sizes]
-        try:
-            return self._take(sizes, next(_batch_numbers))
-        finally:
-            _lock.release()
-
-    def _take(self, sizes: tuple[int, ...], now: int) -> list[torch.UntypedStorage]:
-        while _let_go:
-            if (last := _let_go.pop()).owner == self._owner and last.take_hold():
-                _kept.append(last)
-        free = self._sweep(sizes, now)
+        shelf, now = _take_shelf() or _Shelf(), next(_batch_numbers)
+        while shelf.let_go:
+            if (last := shelf.let_go.pop()).owner == self._owner and last.take_hold():
+                shelf.kept.append(last)
+        free = self._sweep(shelf, sizes, now)
         storages = []
         for size in sizes:
             kept = next((each for each in free if each.size == size), None)
             if kept is None:
                 kept = _Kept(size)
-                alike = sum(each.size == size for each in _kept)
+                alike = sum(each.size == size for each in shelf.kept)
                 if alike < self._most_batches * sizes.count(size):
-                    _kept.append(kept)
+                    shelf.kept.append(kept)
             else:
                 free.remove(kept)
                 if kept.owner == self._owner:
                     self._most_batches = _BATCHES_AT_MOST
             kept.owner, kept.last_used = self._owner, now
             storages.append(kept.storage)
+        _slot[:] = [shelf]
         return storages
 
-    def _sweep(self, sizes: tuple[int, ...], now: int) -> list[_Kept]:
+    def _sweep(self, shelf: _Shelf, sizes: tuple[int, ...], now: int) -> list[_Kept]:
         """Drops the storages that will not be reused, and returns the storages that are free."""
         free, staying = [], []
-        for kept in list(_kept):
+        for kept in shelf.kept:
             is_own = kept.owner == self._owner
             if now - kept.last_used > _FORGOTTEN_AFTER_BATCHES:
                 continue
@@ -117,7 +116,7 @@ class SpareStorages:
             elif kept.is_as_made() and (self._for_arrays or kept.storage.resizable()):
                 staying.append(kept)
                 free.append(kept)
-        _kept[:] = staying
+        shelf.kept = staying
         return sorted(free, key=lambda kept: -kept.last_used)  # The latest may be in the cache.
 
     def rest(self) -> None:
@@ -125,17 +124,21 @@ class SpareStorages:
         _forget(self._owner)
 
 
-def _forget(owner: int) -> None:
-    if not _lock.acquire(blocking=False):  # `_sweep` drops them within a few batches.
-        return
+def _take_shelf() -> _Shelf | None:
     try:
-        if own := [kept for kept in _kept if kept.owner == owner]:
-            _kept[:] = [kept for kept in _kept if kept.owner != owner]
-            _let_go[:] = own
-        for kept in own:
-            kept.let_go()
-    finally:
-        _lock.release()
+        return _slot.pop()
+    except IndexError:
+        return None
+
+
+def _forget(owner: int) -> None:
+    if (shelf := _take_shelf()) is None:  # If it is in use, `_sweep` soon drops them.
+        return
+    if own := [kept for kept in shelf.kept if kept.owner == owner]:
+        shelf.kept, shelf.let_go = [kept for kept in shelf.kept if kept.owner != owner], own
+    for kept in own:
+        kept.let_go()
+    _slot[:] = [shelf]
 
 
 def _new_storage(size: int) -> torch.UntypedStorage:

@@ -90,7 +90,10 @@ def raise_error(answer: Answer) -> NoReturn:
         # when the traceback holds an iterator with workers to stop. In a reference cycle, the
         # error is freed by the collector itself.
         vars(answer.value)["_itself"] = answer.value
+    context = answer.value.__context__
     try:
         raise answer.value
     finally:
+        if context is not None:  # In a loop's `except` block, `raise` has replaced it.
+            answer.value.__context__, context = context, None
         answer.value = None  # Or a cycle through these frames would keep the workers alive.

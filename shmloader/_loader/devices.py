@@ -21,7 +21,7 @@ from .stages import Pin, fail
 _WITHOUT_SIDE_STREAMS = "mps", "tpu"
 # A freed batch keeps its device memory until the step that read it has run. So the loop may be
 # only this many steps ahead of the device.
-_MOST_STEPS_AHEAD = 4
+MOST_STEPS_AHEAD = 4
 
 
 def require_device(given: Any) -> torch.device:
@@ -49,19 +49,30 @@ def _accelerator_type() -> str | None:
 
 
 class ToDevice:
-    """Runs on the loop's thread. Making one starts the accelerator."""
+    """Runs on the loop's thread. Making one starts the accelerator.
 
-    def __init__(self, device: torch.device, loader: Any, from_workers: bool) -> None:
+    `steps` outlasts the epoch. It has the places of the loop's stream at the latest batches.
+    """
+
+    def __init__(
+        self, device: torch.device, loader: Any, steps: deque[Any], from_workers: bool
+    ) -> None:
         kind = device.type
         may = getattr(loader, "_may_use_side_stream", True) and kind not in _WITHOUT_SIDE_STREAMS
         self.has_streams = may and kind == _accelerator_type()
         if self.has_streams and device.index is None:
             device = torch.device(device.type, torch.accelerator.current_device_index())
-        self._device, self._from_workers = device, from_workers
-        self._steps: deque[_Event] = deque()  # Where the loop's stream was at the latest batches.
+        self._device, self._steps, self._from_workers = device, steps, from_workers
 
     def pinning(self) -> Pin | None:
         return Pin(_pin, self._device.index) if self.has_streams else None
+
+    def wait_for_loop(self) -> None:
+        """Comes first in `next()`, so the time counts as the loop's and Ctrl-C loses no batch."""
+        if self.has_streams and len(self._steps) == MOST_STEPS_AHEAD:
+            oldest: _Event = self._steps[0]  # While it is held, its event is not used again.
+            with _current(self._device):
+                oldest.event.synchronize()
 
     def deliver(self, answer: Answer, upcoming: Callable[[], Iterable[Answer]]) -> None:
         """Makes the batch ready on the current stream, and starts to copy the upcoming ones."""
@@ -69,8 +80,6 @@ class ToDevice:
             self._start(answer)
             return
         with _current(self._device):
-            if len(self._steps) == _MOST_STEPS_AHEAD:
-                self._steps.popleft().event.synchronize()
             self._steps.append(_Event(torch.accelerator.current_stream(self._device)))
         self._start(answer)
         for later in upcoming():

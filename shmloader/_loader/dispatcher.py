@@ -106,6 +106,8 @@ class Dispatcher:
 
     def next_answer(self) -> Answer | None:
         """Returns the next batch or error for the loop, or None at the end of the epoch."""
+        if self._settings.to_device:
+            self._settings.to_device.wait_for_loop()
         asked_at, ledger, schedule = perf_counter(), self.ledger, self.ledger.schedule
         if asked_at >= self.supervisor.check_at:
             self.supervisor.check(hung_up=False)

@@ -64,13 +64,17 @@ class PlainIterator(LoaderIterator):
     def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
         super().__init__(loader)
         self._shard_in_place()
+        self._begin(loader, plan)
+
+    def _begin(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
         self._open_epoch(loader, plan, workers=0)
         job = self._job(None)
         self._host = CallerHost(job, id(resources_of(loader)))
         self._runner = BatchRunner(job, plan.start(0), self._host)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        PlainIterator.__init__(self, loader, plan_epoch(loader))
+        self._draw_again(loader, None)
+        self._begin(loader, plan_epoch(loader))
 
     def _next_data(self) -> Any:
         asked_at, meter, runner = perf_counter(), self._meter, self._runner
@@ -81,14 +85,14 @@ class PlainIterator(LoaderIterator):
             batch_index = self._plan.next_batch_index(0)
 
         began_at = perf_counter()
-        meter.begin_making(began_at)
+        cpu_before = meter.begin_making(began_at)
         try:
             kind, batch = runner.produce(batch_index, indices, None)
         except Exception as error:
             _explain(error, runner, indices, has_threads=False)
             raise_error(Answer(ERROR, batch_index, value=error))
         seconds = perf_counter() - began_at
-        timing = meter.end_making(began_at, seconds, runner.collate_s)
+        timing = meter.end_making(began_at, seconds, runner.collate_s, cpu_before)
         if kind == END:
             self._stop()
 
@@ -113,10 +117,10 @@ class InProcessIterator(LoaderIterator):
     _host: CallerHost | None = None
 
     def __init__(self, loader: DataLoader[Any], plan: EpochPlan) -> None:
+        super().__init__(loader, plan.seed)
         if loader.timeout != 0 and not loader.num_workers:
             detail = "timeout needs num_workers > 0: without workers it must be 0"
             raise BadOption(f"{torch_private.stocks_refusal(loader)}. {detail}")
-        super().__init__(loader, plan.seed)
         owned = resources_of(loader)
         if owned.tuner:  # The order must be as with workers.
             self._draw_again(loader, plan.seed)
@@ -130,7 +134,9 @@ class InProcessIterator(LoaderIterator):
             self._pin_memory = False
         self._host = self._host or CallerHost(job, id(owned))
         self._lender, self._runner = self._host.lender, BatchRunner(job, plan.start(0), self._host)
-        to_device = ToDevice(device, loader, from_workers=False) if device else None
+        steps = owned.device_steps
+        to_device = ToDevice(device, loader, steps, from_workers=False) if device else None
+        self._to_device = to_device
         if to_device and to_device.has_streams:  # ToDevice pins the batch itself.
             self._pin_memory = False
         self._delivery = Delivery(plan, self._meter, self._is_iterable, to_device)
@@ -151,6 +157,8 @@ class InProcessIterator(LoaderIterator):
         InProcessIterator.__init__(self, loader, plan_epoch(loader))
 
     def _next_data(self) -> Any:
+        if self._to_device:
+            self._to_device.wait_for_loop()
         asked_at, ahead = perf_counter(), self._ahead
         if self._threads:
             self._threads.require_running()
@@ -180,11 +188,11 @@ class InProcessIterator(LoaderIterator):
 
     def _make(self, task: Task) -> Answer:
         meter, runner, began_at = self._meter, self._runner, perf_counter()
-        meter.begin_making(began_at)
+        cpu_before = meter.begin_making(began_at)
         try:
             kind, batch, snapshot, bad = runner.run(*task.body)
             seconds = perf_counter() - began_at
-            timing = meter.end_making(began_at, seconds, runner.collate_s)
+            timing = meter.end_making(began_at, seconds, runner.collate_s, cpu_before)
             if self._pin_memory:
                 batch = torch_private.pin(batch)
                 meter.device_s += perf_counter() - began_at - seconds

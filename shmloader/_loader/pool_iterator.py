@@ -81,9 +81,8 @@ class PoolIterator(LoaderIterator):
             else:
                 self._forecast = None
             # Only now, as in stock: a worker that is forked once CUDA has started cannot use it.
-            to_device = (
-                ToDevice(options.device, loader, from_workers=True) if options.device else None
-            )
+            device, steps = options.device, resources_of(loader).device_steps
+            to_device = ToDevice(device, loader, steps, from_workers=True) if device else None
             settings = Settings(
                 most_workers=job.num_workers,
                 prefetch_factor=depth,

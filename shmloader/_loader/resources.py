@@ -9,12 +9,14 @@ from __future__ import annotations
 import os
 import time
 import weakref
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from shmloader._stats import Meter
 from shmloader._transport import RingStore
 
+from .devices import MOST_STEPS_AHEAD
 from .hangs import HangWatch
 from .options import AutomaticCount, HasOptions
 from .tuner import Tuner
@@ -36,6 +38,7 @@ class Resources:
         # The executors of `fetch_concurrency` in this process. Each lives until its last call ends.
         self.executors: weakref.WeakSet[Any] = weakref.WeakSet()
         self.meter = Meter()
+        self.device_steps: deque[Any] = deque(maxlen=MOST_STEPS_AHEAD)
         self.hangs = HangWatch()
         self.tuner: Tuner | None = None
         self.has_warned_of_persistence = False

@@ -111,14 +111,20 @@ class Meter:
             meter.private_bytes, meter.measured_at = list(self.private_bytes), self.measured_at
         return meter
 
-    def begin_making(self, now: float) -> None:
-        """With no workers, comes before each batch. For some, it tells computing from waiting."""
-        self._cpu_before = machine.cpu_times() if now >= self._sample_due_at else None
+    def begin_making(self, now: float) -> tuple[float, float] | None:
+        """With no workers, comes before each batch. For some, it reads the CPU's clocks."""
+        return machine.cpu_times() if now >= self._sample_due_at else None
 
-    def end_making(self, began_at: float, seconds: float, collate_s: float) -> tuple[float, ...]:
-        """Returns the answer's `timing`."""
-        if self._cpu_before:
-            cpu_s, queued_s = map(operator.sub, machine.cpu_times(), self._cpu_before)
+    def end_making(
+        self,
+        began_at: float,
+        seconds: float,
+        collate_s: float,
+        cpu_before: tuple[float, float] | None,
+    ) -> tuple[float, ...]:
+        """Returns the answer's `timing`. `cpu_before` is the result of `begin_making`."""
+        if cpu_before:
+            cpu_s, queued_s = map(operator.sub, machine.cpu_times(), cpu_before)
             sample = seconds, min(cpu_s, seconds), max(seconds - cpu_s - queued_s, 0.0)
             self.sampled = tuple(map(operator.add, self.sampled, sample))
             self._sample_due_at = began_at + _CPU_READING_EVERY_S

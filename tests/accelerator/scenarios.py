@@ -5,6 +5,7 @@ OLD is a piece of devices.py, and NEW replaces it. It prints the name of each sc
 
 import itertools
 import multiprocessing
+import signal
 import sys
 import threading
 import traceback
@@ -66,10 +67,10 @@ def a_step_waits_for_its_copy():
 def a_batch_is_not_reused_while_a_step_may_read_it():
     for workers in (0, 2):
         slow.hold(stream := torch.accelerator.current_stream())
-        reads = [slow.read(batch) for batch in loader(4, workers)]
+        reads = [slow.read(batch) for batch in loader(3, workers)]
         devices._side_stream(stream.device).synchronize()
         slow.release(stream)
-        require_filled(reads, 4)
+        require_filled(reads, 3)
 
 
 @scenario
@@ -137,17 +138,53 @@ def the_loop_may_run_on_any_stream_and_in_any_mode():
 
 @scenario
 def the_loop_gets_only_four_steps_ahead_of_the_device():
-    taken, stream = [], torch.accelerator.current_stream()
-    slow.hold(stream)
-    loop = threading.Thread(target=lambda: [taken.append(slow.read(b)) for b in loader(12, 0)])
-    loop.start()
-    has_begun = eventually(lambda: len(taken) >= 4)
-    loop.join(0.3)
-    ahead = len(taken)
-    slow.release(stream)
-    loop.join(60)
-    assert (has_begun, ahead) == (True, 4)
-    require_filled(taken, 12)
+    def train(source, taken):
+        for _ in range(12 // len(source)):
+            taken.extend(map(slow.read, source))
+
+    for length in (12, 1):
+        taken, stream = [], torch.accelerator.current_stream()
+        slow.hold(stream)
+        loop = threading.Thread(target=train, args=(loader(length, 0), taken))
+        loop.start()
+        has_begun = eventually(lambda taken=taken: len(taken) >= 4)
+        loop.join(0.3)
+        ahead = len(taken)
+        slow.release(stream)
+        loop.join(60)
+        assert (has_begun, ahead, len(taken)) == (True, 4, 12)
+        require_filled(taken[-length:], length)
+
+
+@scenario
+def waiting_for_the_device_is_not_blamed_on_the_loader():
+    for workers in (0, 1):
+        batches = iter(source := loader(5, workers))
+        slow.hold(stream := torch.accelerator.current_stream())
+        reads = [slow.read(next(batches)) for _ in range(4)]
+        waited_s = source.stats().wait_s
+        threading.Timer(0.6, slow.release, [stream]).start()
+        require_filled([*reads, slow.read(next(batches))], 5)
+        assert source.stats().wait_s - waited_s < 0.3
+
+
+@scenario
+def ctrl_c_while_it_waits_for_the_device_loses_no_batch():
+    def interrupt(stream):
+        signal.raise_signal(signal.SIGINT)
+        slow.release(stream)
+
+    for workers in (0, 1):
+        batches = iter(loader(8, workers))
+        slow.hold(stream := torch.accelerator.current_stream())
+        reads = [slow.read(next(batches)) for _ in range(4)]
+        try:
+            (timer := threading.Timer(0.1, interrupt, [stream])).start()
+            next(batches)
+            timer.join()
+        except KeyboardInterrupt:
+            reads += map(slow.read, batches)
+        require_filled(reads, 8)
 
 
 @scenario

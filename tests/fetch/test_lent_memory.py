@@ -3,16 +3,19 @@
 import itertools
 import multiprocessing
 import resource
+import sys
 import weakref
 
 import numpy as np
 import pytest
 import torch
 from numpy._core.multiarray import get_handler_name
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
 from shmloader import DataLoader, numpy_collate
+from shmloader._fetch import spare_storages
 from support.compare import assert_same
 from support.datasets import Computed, filled, is_filled
 from support.processes import is_in_ring, region_of, run, script
@@ -153,6 +156,36 @@ def test_the_last_batch_of_an_epoch_is_reused_in_the_next_only_once_it_is_droppe
         assert len(addresses) == 2 or kept
         kept += [batch[:]] * (epoch >= 2)
     assert all(is_filled(last, 11, SIZE) for last in kept)
+
+
+def test_ctrl_c_at_any_instruction_leaves_memory_to_be_reused_and_freed():
+    """A trace function raises wherever a signal handler could."""
+
+    def trace(frame, event, _):
+        code = frame.f_code
+        if code.co_filename != spare_storages.__file__ or code.co_name == "<genexpr>":
+            return None  # Python would swallow an error that comes as a generator is closed.
+        frame.f_trace_opcodes = True
+        if next(steps) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    for countdown in itertools.count():
+        batches, steps = iter(DataLoader(TABLE, SIZE)), itertools.count(countdown, -1)
+        next(batches)
+        sys.settrace(trace)
+        try:
+            next(batches)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        storage = StorageWeakRef(next(batches).untyped_storage())
+        assert not storage.expired()
+        del batches
+        assert storage.expired()
+    assert countdown > 50
 
 
 def test_torchs_threads_fill_a_batch_rightly(tmp_path):

@@ -6,6 +6,7 @@ import pickle
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -263,3 +264,43 @@ def test_the_sharing_strategy_is_left_alone():
     dataset = Computed(2, lambda _: torch.multiprocessing.get_sharing_strategy())
     assert list(shmloader.DataLoader(dataset, None, num_workers=1)) == [before, before]
     assert torch.multiprocessing.get_sharing_strategy() == before
+
+
+@pytest.mark.parametrize("options", [{}, {"max_worker_restarts": 1}])
+def test_threads_may_share_an_iterator_that_has_no_workers(options):
+    dataset = Computed(4000, lambda index: time.sleep(0.0005) or index)
+    batches = iter(shmloader.DataLoader(dataset, None, sampler=range(4000), **options))
+    with ThreadPoolExecutor(8) as threads:
+        shares = list(threads.map(list, [batches] * 8))
+    assert sorted(itertools.chain(*shares)) == list(range(4000))
+
+
+def test_without_workers_a_reset_or_a_refused_iterator_draws_what_stocks_draws():
+    def draws_of(cls):
+        seed_everything(0)
+        first = list(batches := iter(loader := cls(range(8), 4, shuffle=True)))
+        batches._reset(loader)
+        second, loader.timeout = list(batches), 1
+        with pytest.raises(AssertionError, match="timeout"):
+            iter(loader)
+        return first, second, random_streams()
+
+    assert_same(*map(draws_of, BOTH))
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("cls", BOTH)
+@pytest.mark.parametrize("pins", [False, True])
+def test_without_workers_an_error_keeps_its_context_inside_an_except_block(cls, pins):
+    def load(index):
+        try:
+            raise KeyError(index)
+        except KeyError:
+            raise OSError from None
+
+    try:
+        raise ValueError
+    except ValueError:
+        with pytest.raises(OSError) as caught:
+            next(iter(cls(Computed(1, load), pin_memory=pins)))
+    assert type(caught.value.__context__) is KeyError
