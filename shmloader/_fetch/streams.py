@@ -58,9 +58,8 @@ class Stream:
             self._context = seeding.PrivateGenerators(self._plan.seeds)
         # `batch_seed` seeds the global generators for each batch, so they have no state to save.
         self._owns_global = not start.seed_key and (is_in_worker or bool(self._plan.seeds))
-        self._takes_snapshots = bool(start.snapshot_every) and not dataset_state.omits_buffer(
-            job.dataset
-        )
+        self._may_trust_state = not dataset_state.omits_buffer(job.dataset)
+        self._takes_snapshots = self._may_trust_state and bool(start.snapshot_every)
         self._draws = SeededDraws({})
         self._count = 0
         self._digest: digests.Digest = {}
@@ -85,9 +84,10 @@ class Stream:
             raise ValueError(self._refusal)
         with self._context:
             kind, batch = self._step(runner, batch_index, placeholders, param)
-            is_due = self._takes_snapshots and (
-                kind == END or self._count % self._start.snapshot_every == 0
-            )
+            if kind == END:  # The next epoch may start from this state.
+                is_due = self._may_trust_state
+            else:
+                is_due = self._takes_snapshots and self._count % self._start.snapshot_every == 0
             snapshot = runner.snapshot(at_end=kind == END) if is_due else None
             generators = self._drawn_states() if snapshot or self._plan.lasts else {}
         report: Snapshot = {"digest": self._digest, "generators": generators, "snapshot": snapshot}
