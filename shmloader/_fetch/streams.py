@@ -91,7 +91,7 @@ class Stream:
             snapshot = runner.snapshot(at_end=kind == END) if is_due else None
             generators = self._drawn_states() if snapshot or self._plan.lasts else {}
         report: Snapshot = {"digest": self._digest, "generators": generators, "snapshot": snapshot}
-        if kind == END and len(self._attributes) == 2 and snapshot is None:
+        if kind == END and len(self._attributes) == 2:
             report["change"] = self._lasting_change()
         return kind, batch, report
 

@@ -97,7 +97,7 @@ class EpochRecord(TypedDict):
     # Of an iterable dataset, with an entry for each worker.
     counts: list[int]  # Of the batches delivered.
     digests: list[dict[str, int] | None]  # Of those batches.
-    generators: list[Generators]  # In a persistent worker, after those batches.
+    generators: list[Generators]  # After those batches, in a copy that outlives the epoch.
     origins: Snapshots  # The snapshots from the end of the epoch before.
     next_worker: int
 

@@ -50,7 +50,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
     Args:
         snapshot_every_n_steps: How many batches lie between two calls of `state_dict` on a sampler,
             or on a worker's iterable dataset. A resume reads the batches after the last one again.
-            None takes no such snapshots after an epoch's first batches.
+            None takes such snapshots only as an epoch starts or ends.
     """
 
     _own_generator: torch.Generator | None = None
@@ -256,6 +256,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
         record, snapshots, workers = None, self._lasting_snapshots(), self._lasting_workers()
         if latest is not None and not latest.finished:
             (record, snapshots), workers = latest.place(), latest.workers
+            if not self.num_workers and self._at_epoch_start:  # For a loop that leaves the epoch.
+                record = {**record, "generators": [self._dataset_generators()]}
         samplers, (rank, size) = log.record(), self._rank_and_size()
         return {
             "shape": fitting.shape_of(self, log.samplers),
@@ -328,6 +330,8 @@ class StatefulDataLoader(DataLoader[_T_co]):
             "workers": state["workers"] and lasting_workers(state["workers"], record),
             "stream_change": None if has_rest else state["stream_change"],
         }
+        if not self.num_workers:
+            after["dataset_generators"] = state["dataset_generators"] | record["generators"][0]
         self._take_up(after)
 
     def _seeding_generator(self) -> torch.Generator:
