@@ -82,6 +82,12 @@ def pytest_collection_modifyitems(items):
                 case.add_marker("release")
 
 
+def pytest_collection_finish():
+    """Many tests collect garbage, which would walk all of torch each time."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

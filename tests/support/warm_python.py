@@ -6,6 +6,7 @@ an ordinary exit. Only torch, NumPy, psutil and the modules in `preload` have be
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import pickle
@@ -136,4 +137,5 @@ if __name__ == "__main__":
     del sys.path[0]  # This folder has modules named like libraries.
     for name in ("psutil", "torch", *sys.argv[2:]):
         importlib.import_module(name)
+    gc.freeze()  # Or each script would spend most of its time on collecting torch as it exits.
     _become(*_serve(socket.socket(fileno=int(sys.argv[1]))))
