@@ -106,6 +106,8 @@ def _replace(owner: Any, name: str, old: Any, new: Any) -> None:
     """
     setattr(owner, name, new)
     if isinstance(owner, ModuleType):
-        for names in gc.get_referrers(old):
+        # After `gc.freeze()`, the collector no longer lists the modules.
+        modules = [vars(each) for each in sys.modules.copy().values() if type(each) is ModuleType]
+        for names in [*modules, *gc.get_referrers(old)]:
             if type(names) is dict and "__builtins__" in names:
                 names.update({alias: new for alias, value in names.items() if value is old})

@@ -1,6 +1,8 @@
 """Wrappers are set all together or not at all, and can be taken off again."""
 
+import gc
 import sys
+import types
 
 import pytest
 
@@ -29,6 +31,16 @@ def test_wrappers_reach_names_that_were_imported_earlier_and_can_be_undone(libra
     assert (library().size(), script["renamed"](of=5)) == (4, 10)
     patch.undo()
     assert library().size is script["renamed"] is original
+
+
+def test_they_reach_a_module_that_the_collector_has_frozen(library, monkeypatch):
+    monkeypatch.setitem(sys.modules, "script", script := types.ModuleType("script"))
+    exec("from library import one", vars(script))
+    gc.collect()  # Or the garbage of earlier tests would be frozen too.
+    gc.freeze()
+    (patch := Patch("library", {"one": doubled})).apply()
+    assert script.one() == 2
+    patch.undo()
 
 
 def test_a_patch_waits_for_the_import_unless_it_is_undone(library):
