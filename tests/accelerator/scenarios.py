@@ -1,4 +1,4 @@
-"""The loader on the test accelerator. Usage: scenarios.py [OLD NEW]
+"""The loader on the test accelerator. Usage: scenarios.py [OLD NEW SCENARIO]
 
 OLD is a piece of devices.py, and NEW replaces it. It prints the name of each scenario that fails.
 """
@@ -259,9 +259,10 @@ def pin_memory_pins_as_stock_does():
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     if sys.argv[1:]:
-        source, (old, new) = Path(devices.__file__).read_text(), sys.argv[1:]
+        source, (old, new, name) = Path(devices.__file__).read_text(), sys.argv[1:]
         assert source.count(old) == 1
         exec(source.replace(old, new), vars(devices))
+        SCENARIOS = [each for each in SCENARIOS if each.__name__ == name]
     for each in SCENARIOS:
         slow.set_copy_seconds(0)
         try:

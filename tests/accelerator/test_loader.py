@@ -31,4 +31,4 @@ def test_every_scenario():
 )
 @pytest.mark.long
 def test_without_a_safeguard_a_batch_is_wrong(old, new, scenario):
-    assert scenario in failures(old, new)[0]
+    assert failures(old, new, scenario)[0] == [scenario]

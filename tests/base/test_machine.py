@@ -17,6 +17,7 @@ CORES = sorted(os.sched_getaffinity(0))
     ("variable", "wrapper"),
     [("LOCAL_WORLD_SIZE", ""), ("SLURM_STEP_TASKS_PER_NODE", "export LOCAL_WORLD_SIZE=2;")],
 )
+@pytest.mark.long
 def test_cores_that_a_launcher_has_divided_are_not_divided_again(tmp_path, variable, wrapper):
     rank = shlex.join(map(str, script(tmp_path, "print(shmloader._base.machine.cores())")))
     bound = shlex.join(["taskset", "-c", str(CORES[0]), "sh", "-c", f"{wrapper} {rank}; true"])
@@ -40,6 +41,7 @@ def test_ranks_of_mp_spawn_share_the_cores(tmp_path, method):
     run(script(tmp_path, source))
 
 
+@pytest.mark.long
 def test_a_mount_may_have_any_name(tmp_path):
     os.mkdir(folder := bytes(tmp_path) + b"/caf\xe9 - \x1c")
     source = "print(len(list(DataLoader(range(3), num_workers='auto'))))"
@@ -47,6 +49,7 @@ def test_a_mount_may_have_any_name(tmp_path):
     assert run(after_mounting(mount, script(tmp_path, source))).stdout == "3\n"
 
 
+@pytest.mark.long
 def test_nothing_needs_proc(tmp_path):
     source = """
         for workers in (0, 2, "auto"):
@@ -57,6 +60,7 @@ def test_nothing_needs_proc(tmp_path):
     run(with_empty_proc(script(tmp_path, source)), LOCAL_WORLD_SIZE="2")
 
 
+@pytest.mark.long
 def test_memory_that_the_kernel_can_reclaim_is_free(tmp_path):
     source = """
         from shmloader._base import machine
@@ -98,6 +102,7 @@ def test_memory_that_the_kernel_can_reclaim_is_free(tmp_path):
     run(with_empty_proc(script(tmp_path, source)))
 
 
+@pytest.mark.long
 def test_strict_overcommit_is_named(tmp_path):
     source = "list(DataLoader(Computed(1, lambda _: torch.ones(1 << 20)), num_workers=1))"
     shim = preloading(tmp_path, "the commit limit is reached")

@@ -22,6 +22,7 @@ LOOK = """
             "torch's allocator": is_in_ring(region_of(tensor.data_ptr())),
         }
 
+    gc.unfreeze()  # The interpreter that scripts fork from has frozen its objects.
     before, file = state(), open(__file__)
     list(DataLoader(torch.ones(8, 1 << 20), 2))
     for workers in (0, 1):

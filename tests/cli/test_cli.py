@@ -54,6 +54,7 @@ def test_run_changes_only_the_pool(folder, words):
 
 
 @pytest.mark.patches
+@pytest.mark.long
 def test_run_with_stats_prints_each_loaders_table(folder):
     stderr = run([*CLI, "run", "--stats", "project/train.py"], code=7, cwd=folder).stderr
     assert "DataLoader of Computed\nEpoch 0: 2 batches" in stderr
@@ -99,6 +100,7 @@ def test_run_names_a_missing_script():
     assert "no file 'nowhere.py'" in run([*CLI, "run", "nowhere.py"], code=2).stderr
 
 
+@pytest.mark.long
 def test_doctor_reports_the_limits_and_passes(transport):
     lines = run([*CLI, "doctor"]).stdout.splitlines()
     facts = {line[:18].strip(): line[19:] for line in lines}

@@ -78,6 +78,7 @@ def test_an_upgrade_of_that_package_starts_a_kept_cache_afresh(tmp_path):
         assert hits("== 8") == 0
 
 
+@pytest.mark.long
 def test_sets_give_each_process_the_same_file(tmp_path):
     source = """
         KINDS = {"endings": {".jpg", ".jpeg", ".png", ".bmp"}, "pairs": {("a", 1), ("b", 2)}}

@@ -411,6 +411,7 @@ FILL = """
 """
 
 
+@pytest.mark.long
 def test_a_full_disk_stops_the_filling_with_one_warning(tmp_path):
     done = run(with_shm([*script(tmp_path, FILL), "/dev/shm/cache"], "size=1m"))
     hits, is_full = done.stdout.split()
@@ -431,6 +432,7 @@ def test_a_write_that_fails_stops_the_filling(folder):
     assert process.exitcode == 0
 
 
+@pytest.mark.long
 def test_a_read_only_directory_with_a_finished_cache_works(tmp_path, folder):
     epoch(kept(Computed(40, filled), folder))
     source = """

@@ -61,6 +61,7 @@ def test_a_view_costs_the_view_and_a_short_list_no_descriptor():
     assert descriptors() == before
 
 
+@pytest.mark.long
 def test_items_of_a_class_that_a_spawned_worker_cannot_import(tmp_path):
     source = """
         if __name__ == "__main__":

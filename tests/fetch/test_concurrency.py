@@ -181,6 +181,7 @@ def slow(kind, folder):
 @pytest.mark.parametrize("kind", [Computed, Later])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.long
+@pytest.mark.pairwise
 def test_stopping_lets_the_samples_in_hand_finish_and_starts_no_other(tmp_path, workers, kind, how):
     order = list(range(999))
     options = {"num_workers": workers, "persistent_workers": bool(workers) and how == "next epoch"}

@@ -98,6 +98,7 @@ def test_a_context_of_threads_is_left_to_stock_with_one_warning():
         )
 
 
+@pytest.mark.long
 def test_without_accelerate_importing_patches_and_loads_nothing():
     source = """if True:
         import sys, torch

@@ -265,6 +265,7 @@ def test_a_resume_is_exact_down_to_the_budget(workers, allowed, after):
     assert_same(rest(twin), rest(batches))
 
 
+@pytest.mark.long
 def test_under_ddp_a_batch_with_nothing_left_raises(tmp_path):
     source = """
         import warnings
@@ -286,6 +287,7 @@ def test_under_ddp_a_batch_with_nothing_left_raises(tmp_path):
     assert out.count("2 True\n") == 2  # Some versions of Gloo print too.
 
 
+@pytest.mark.long
 def test_closing_from_another_thread_makes_no_sample_bad():
     def load(index):
         if index == 2:

@@ -77,6 +77,7 @@ def test_a_dataset_that_is_always_slow_gets_one_warning():
     assert "only slow" in warning
 
 
+@pytest.mark.long
 def test_a_stopped_worker_is_waited_for():
     batches = iter(DataLoader(range(100), None, num_workers=1))
     (pid,) = pids_of(batches)

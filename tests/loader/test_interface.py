@@ -101,11 +101,13 @@ def test_initial_ring_bytes_are_preallocated_and_are_no_limit(transport):
     assert [is_filled(batch, n, 200) for n, batch in enumerate(list(loader))] == [True] * 2
 
 
+@pytest.mark.long
 def test_a_missing_extension_is_explained():
     source = "import sys; sys.modules['shmloader._C'] = None; import shmloader"
     assert "make build" in run([sys.executable, "-c", source], code=1).stderr
 
 
+@pytest.mark.long
 def test_windows_gets_stocks_workers_and_one_warning():
     source = """if True:
         import sys, warnings, torch, psutil, cloudpickle

@@ -254,6 +254,7 @@ class Slow(InPlace):
 
 
 @pytest.mark.parametrize(("seconds", "count"), [(0, 0), (0.8, 1)])
+@pytest.mark.long
 def test_only_a_slow_replay_warns_and_it_names_the_cure(seconds, count):
     loader = StatefulDataLoader(range(16), None, sampler=Slow(0))
     for _ in range(5):

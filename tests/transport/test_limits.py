@@ -31,10 +31,12 @@ LIMIT_ADDRESS_SPACE = """
 
 
 @pytest.mark.parametrize("options", ["size=64m", "size=1m,ro"])
+@pytest.mark.long
 def test_dev_shm_is_not_needed(tmp_path, options):
     assert run(with_shm(script(tmp_path, LOAD_AND_KEEP), options)).stdout == "20\n"
 
 
+@pytest.mark.long
 def test_the_portable_path_outlasts_a_full_dev_shm(tmp_path):
     command = with_shm(script(tmp_path, LOAD_AND_KEEP), "size=8m")
     result = run(command, SHMLOADER_TRANSPORT="posix")
@@ -43,6 +45,7 @@ def test_the_portable_path_outlasts_a_full_dev_shm(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.long
 def test_no_temporary_folder_is_needed(tmp_path, method):
     source = f"""
         import tempfile
@@ -138,12 +141,14 @@ def cgroup():
             folder.rmdir()
 
 
+@pytest.mark.long
 def test_a_cgroups_limit_is_foreseen(tmp_path, cgroup, transport):
     out = run(cgroup(script(tmp_path, KEEP_UNTIL_IT_FAILS))).stdout
     assert "shmloader needed" in out
     assert "cgroup" in out
 
 
+@pytest.mark.long
 def test_the_out_of_memory_killer_is_named(tmp_path, cgroup):
     source = "list(DataLoader(Computed(1, lambda _: len(b'x' * (1 << 30))), num_workers=1))"
     assert "out-of-memory killer" in run(cgroup(script(tmp_path, source)), code=1).stderr
