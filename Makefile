@@ -50,7 +50,7 @@ test-release: test-python314 build build/integrations/.ready build/vision/.ready
 	$(BIN)/python $(PYTEST) -m "release or hypothesis" --hypothesis-profile thorough $(ARGS)
 	build/integrations/bin/python $(PYTEST) -m release tests/integrations/libraries $(ARGS)
 	build/integrations/bin/python -m pytest -q tests/integrations/ray $(ARGS)
-	build/vision/bin/python $(PYTEST) -m release tests/integrations/vision $(ARGS)
+	build/vision/bin/python $(PYTEST) --hypothesis-profile thorough tests/integrations/vision $(ARGS)
 
 test-python314: build build/python314/.ready
 	build/python314/bin/python -m compileall -q shmloader tests/support
