@@ -110,7 +110,9 @@ def as_tensor(rng, pixels):
     tensor = torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
     tensor = rng.choice([tensor, tensor.clone(memory_format=torch.contiguous_format)])
     if rng.random() < 0.1:
-        tensor = rng.choice([tensor[:, :, ::2], tensor[None], tensor.float()])
+        # torch reads past the end of one strided column as it resizes it, so no two calls agree.
+        strided = tensor[:, :, ::2] if tensor.shape[2] > 2 else tensor[:, ::2]
+        tensor = rng.choice([strided, tensor[None], tensor.float()])
     return rng.choice([tensor, tv_tensors.Image(tensor)])
 
 
