@@ -191,12 +191,14 @@ def _straggler(facts: Facts) -> Advice | None:
 def _slow_samples(facts: Facts) -> Advice | None:
     setup, recent = facts.setup, facts.recent_s
     usual_s = statistics.median(recent or [0.0])
-    slow = [seconds for seconds in recent if seconds > _OUTLIER_RATIO * usual_s]
+    # The loop never waits for a batch that is made before its worker's turn comes again.
+    turn_s = facts.busy_s * setup.workers
+    slow = [seconds for seconds in recent if seconds > max(_OUTLIER_RATIO * usual_s, turn_s)]
     is_few = len(slow) < len(recent) / max(2 * setup.workers, 8)
     if not (setup.workers and is_few and sum(slow) > sum(recent) / 3):
         return None
     # Enough batches to last the loop while a slow one is made.
-    round_s = max(facts.busy_s * setup.workers, max(facts.paces_s))
+    round_s = max(turn_s, max(facts.paces_s))
     depth = math.ceil(max(slow) / round_s) + 1
     affordable = facts.spare_bytes / 4 / setup.workers / max(facts.batch_bytes, 1)
     if not setup.prefetch_factor < depth <= min(affordable, 256):

@@ -50,6 +50,12 @@ def on_a_slow_disk(index):
     return time.sleep(0.06 if get_worker_info().id == 1 else 0.002) or index
 
 
+def stalls(index):
+    if index % 5 < 2:
+        time.sleep(0.4 if index in (30, 71) else 0.005)
+    return index
+
+
 class SlowToPickle:
     def __reduce__(self):
         return int, (waits(0),)
@@ -96,8 +102,8 @@ JOBS = {
         "Worker 1 is a straggler",
         "in_order=False",
     ),
-    "a few slow samples": (
-        Computed(100, lambda index: time.sleep(0.4 * (index in (30, 71))) or index),
+    "a few slow samples, among short stalls": (
+        Computed(100, stalls),
         {"num_workers": 2},
         0.01,
         "A few samples are slow",
